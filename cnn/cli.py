@@ -1,0 +1,70 @@
+"""What the commands share, and the `cnn NAME` entry point."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+COMMANDS = {
+    "train": "train, validate and test a network",
+    "evaluate": "measure a saved model on labelled data",
+    "predict": "label image files with a saved model",
+    "check": "check a config's shapes and gradients",
+    "report": "draw a run as one HTML page",
+    "export": "write a saved model as ONNX",
+    "info": "show the version, kernel set, threads and build flags",
+}
+MISTAKES = (ValueError, TypeError, OSError, ImportError, MemoryError)
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose complaints are one line, like every other mistake."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def explain(error: BaseException) -> str:
+    """`error` as one line."""
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    text = " ".join(line.strip() for line in str(error).splitlines())
+    if isinstance(error, MemoryError):
+        return f"out of memory: try a smaller batch, network or image size. {text}".strip()
+    return text
+
+
+def run(main: Callable[[list[str] | None], None], argv: list[str] | None = None) -> None:
+    """Call a command's `main`, turning a user's mistake into one line and a non-zero exit."""
+    try:
+        main(argv)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again on its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except MISTAKES as error:
+        sys.exit(f"error: {explain(error)}")
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def _dispatch(argv: list[str] | None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = Parser(
+        prog="cnn",
+        usage="cnn COMMAND [OPTION...]",
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+    importlib.import_module(f"cnn.{command}").main(argv[1:])
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run `cnn NAME ...`."""
+    run(_dispatch, argv)
