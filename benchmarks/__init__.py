@@ -1,0 +1,1 @@
+"""Benchmarks of cnn against PyTorch, JAX, ONNX Runtime and OpenVINO: run `sh/bench.sh`."""

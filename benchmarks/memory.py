@@ -1,0 +1,89 @@
+"""Peak resident memory of whole processes, and how it and time grow. Linux only."""
+
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from timeit import timeit
+
+import numpy as np
+
+from benchmarks.contenders import EAGER_PEERS, Case, with_cnn
+from benchmarks.networks import NETWORKS
+from benchmarks.report import MET, MISSED, Row, Table, against
+from benchmarks.speed import BATCH, lineup, progress
+from benchmarks.timing import megabytes, prepare, run_round, start_worker
+
+FEW_IMAGES = 6_000
+DEFAULT_RUN_MB = 250.0
+Cost = tuple[float, float]  # seconds and peak megabytes
+
+
+def _step_cost(name: str, network: str, batch: int, options: Namespace) -> Cost:
+    """In a process of its own, with the allocator as it comes."""
+    with start_worker(options.threads, {}) as worker:
+        worker.submit(prepare, name, Case("train", NETWORKS[network], batch)).result()
+        return worker.submit(run_round, name, 0.2).result(), worker.submit(megabytes).result()
+
+
+def _fit_cost(count: int) -> Cost:
+    rng = np.random.default_rng(0)
+    images, labels = rng.integers(256, size=(count, 1, 28, 28), dtype=np.uint8), np.arange(count)
+    trainer = with_cnn.trainer(NETWORKS["classic"])
+    return timeit(lambda: trainer.fit(images, labels % 10, progress=False), number=1), megabytes()
+
+
+def _growth(what: str, small: Cost, large: Cost) -> Row:
+    time, peak = large[0] / small[0], large[1] / small[1]
+    result = MET if max(time, peak) <= 10 else MISSED
+    return {"ten times": what, "time": time, "memory": peak, "result": result, "MB": large[1]}
+
+
+def _default_run() -> Row:
+    """Call this in a fresh process: a child's recorded peak is never below its parent's."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "cnn.train", "--out", out]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
+            assert run.stderr is not None
+            ends = (line for line in run.stderr if re.match(rb"epoch \S+ +loss", line))
+            epochs = [megabytes("VmRSS", run.pid) for _ in ends]
+    if run.returncode:
+        raise SystemExit("python -m cnn.train failed: run it to see why")
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+    return {
+        "peak": peak,
+        "limit": DEFAULT_RUN_MB,
+        "result": MET if peak < DEFAULT_RUN_MB else MISSED,
+        "after each epoch": " ".join(f"{size:.1f}" for size in epochs),
+    }
+
+
+def memory(options: Namespace) -> Iterator[Table]:
+    if sys.platform != "linux":
+        print("  skipped: this suite reads Linux's /proc", file=sys.stderr)
+        return
+    names = lineup(options, EAGER_PEERS)
+    peaks = Table("memory", f"Peak memory of a process that trains at batch {BATCH} (MB)")
+    growth = Table("growth", "The factor by which cnn's time and peak memory grow (linear is 10)")
+    for network in progress(options.networks):
+        costs = {name: _step_cost(name, network, BATCH, options) for name in names}
+        sizes = {name: size for name, (_, size) in costs.items()}
+        ratio = min(sizes[name] for name in names[1:]) / sizes["cnn"]
+        peaks.rows.append({"network": network, **against(ratio, 2), **sizes})
+        large = _step_cost("cnn", network, 10 * BATCH, options)
+        growth.rows.append(_growth(f"the batch, {network}", costs["cnn"], large))
+    yield peaks
+
+    fits = []
+    for count in FEW_IMAGES, 10 * FEW_IMAGES:
+        with start_worker(options.threads, {}) as worker:
+            fits.append(worker.submit(_fit_cost, count).result())
+    growth.rows.append(_growth("the data, classic", *fits))
+    yield growth
+
+    with start_worker(options.threads, {}) as worker:
+        row = worker.submit(_default_run).result()
+    yield Table("default-run", "Memory of `python -m cnn.train` (MB)", [row])

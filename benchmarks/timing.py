@@ -1,0 +1,139 @@
+"""The method: one process a library, answers compared first, then medians over alternate rounds.
+
+Separate processes keep one library's OpenMP runtime, allocator and floating-point mode away from
+another's, and let each start with the thread count and instruction set under test.
+"""
+
+import importlib
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contenders import CONTENDERS, Call, Case
+from benchmarks.networks import Array
+
+TOLERANCE = 1e-3  # of the reference's largest value
+CHECKED_STEPS = 3  # the second loss shows the gradients, the third the momentum
+HOPELESS = 2.0  # a peer this many times slower than another sits out after two rounds
+
+# By default glibc hands large blocks back to the system, and a library that allocates its
+# activations on every call then pays for page faults. PyTorch's tuning guide advises against it.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+_calls: dict[str, Call] = {}  # in a worker process: what it has prepared, by contender
+
+
+def prepare(name: str, case: Case) -> list[Array]:
+    """Build a contender's call in this process, warm it up and return its answers."""
+    contender = CONTENDERS[name]
+    module = importlib.import_module(f"benchmarks.contenders.{contender.module}")
+    call = _calls[name] = getattr(module, case.task)(case, **contender.options)
+    if case.task == "train":
+        return [np.array([call() for _ in range(CHECKED_STEPS)])]
+    answers = call() if case.task == "passes" else [call()]
+    return [np.asarray(answer).copy() for answer in answers]
+
+
+def run_round(name: str, seconds: float) -> float:
+    """The median time of the prepared call, repeated for about `seconds`."""
+    call, marks = _calls[name], [time.perf_counter()]
+    while marks[-1] - marks[0] < seconds:
+        call()
+        marks.append(time.perf_counter())
+    settle()
+    times = np.diff(marks)
+    return float(np.median(times[len(times) // 2 :]))  # the first half wakes threads and caches
+
+
+def settle() -> None:
+    """Pause until this process's threads stop spinning, so that they slow nobody else."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+    raise RuntimeError("a thread pool never stops spinning: unset OMP_WAIT_POLICY")
+
+
+def megabytes(field: str = "VmHWM", process: int | str = "self") -> float:
+    """A process's resident memory, by default this one's peak."""
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+def check_agreement(answers: Mapping[str, Sequence[Array]]) -> None:
+    """Raise unless everyone's arrays match the last contender's."""
+    *others, reference = answers
+    for name in others:
+        for actual, expected in zip(answers[name], answers[reference], strict=True):
+            if actual.shape != expected.shape:
+                raise RuntimeError(f"{name} gives {actual.shape}, {reference} {expected.shape}")
+            error = np.abs(actual - expected).max() / np.abs(expected).max()
+            if not error <= TOLERANCE:
+                raise RuntimeError(f"{name} and {reference} differ by {error:.1e} of the largest")
+
+
+def alternate(
+    turns: Mapping[str, Callable[[], float]], rounds: int, peers: Sequence[str] = ()
+) -> dict[str, float]:
+    """Each turn's median over the rounds. Of `peers`, the hopeless ones stop early."""
+    times: dict[str, list[float]] = {name: [] for name in turns}
+    playing = list(turns)
+    for played in range(1, rounds + 1):
+        for name in playing:
+            times[name].append(turns[name]())
+        if played == 2 and peers:
+            limit = HOPELESS * min(max(times[name]) for name in peers)
+            playing = [name for name in playing if name not in peers or min(times[name]) < limit]
+        playing = playing[1:] + playing[:1]
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def start_worker(threads: int, environment: Mapping[str, str]) -> ProcessPoolExecutor:
+    """A fresh Python process, started under `environment`."""
+    saved = dict(os.environ)
+    os.environ.update(environment, OMP_NUM_THREADS=str(threads), OPENBLAS_NUM_THREADS="1")
+    try:
+        worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        worker.submit(int)  # the process starts with its first job
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)
+    return worker
+
+
+class Arena(ExitStack):
+    """The contenders' processes, started on first use and ended on leaving the `with` block."""
+
+    def __init__(self, threads: int, rounds: int, **environment: str) -> None:
+        super().__init__()
+        self.threads, self.rounds, self.environment = threads, rounds, KEEP_MEMORY | environment
+        self._workers: dict[tuple[str, int], ProcessPoolExecutor] = {}
+
+    def worker(self, name: str) -> ProcessPoolExecutor:
+        contender = CONTENDERS[name]
+        key = contender.module, contender.threads or self.threads
+        if key not in self._workers:
+            self._workers[key] = self.enter_context(start_worker(key[1], self.environment))
+        return self._workers[key]
+
+    def compare(self, case: Case, names: Sequence[str], seconds: float = 0.1) -> dict[str, float]:
+        """Seconds a call for each contender, once all are seen to give the same answers."""
+        preparing = {name: self.worker(name).submit(prepare, name, case) for name in names}
+        check_agreement({name: job.result() for name, job in preparing.items()})
+        for name in names:
+            self.worker(name).submit(settle).result()
+
+        def turn(name: str) -> float:
+            return self.worker(name).submit(run_round, name, seconds).result()
+
+        peers = [name for name in names if not name.startswith("cnn")]
+        return alternate({name: partial(turn, name) for name in names}, self.rounds, peers)
