@@ -65,7 +65,8 @@ class Picture:
         for key in value:
             if key not in valid:
                 raise ValueError(f"picture: unknown key {key!r}: use {', '.join(valid)}")
-        return cls(**({"shape": (3, 64, 64), "ink": "dark"} if crop else {}) | value)
+        defaults: dict[str, Any] = {"shape": (3, 64, 64), "ink": "dark"} if crop else {}
+        return cls(**defaults | value)
 
 
 def _is_picture_shape(shape: Any) -> bool:

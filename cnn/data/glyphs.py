@@ -1,0 +1,235 @@
+"""Finding one handwritten character on a page, and redrawing it as the training set's were.
+
+The paper's brightness is estimated under every pixel, which cancels uneven light. What stands out
+from it is ink. The heaviest patch of ink and the patches near it are the glyph.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter, ImageOps
+
+from cnn.data.masks import Plane, grow, regions, solidity, spread
+from cnn.data.pictures import Picture, stroke_width
+
+DETAIL = 640
+"""A page's short side is brought down to between this and twice this many pixels."""
+
+_LEAST_CONTRAST = 0.08  # of the paper's brightness: fainter marks are stains or show-through
+_LEAST_SIZE = 0.02  # of the page's short side: smaller marks are specks
+_GRID = 200  # patches are found on a grid of about this many cells along the page
+_DRAWING_SIZE = 120  # a smaller glyph is enlarged to this before its strokes are adjusted
+
+
+def redraw(page: Image.Image, picture: Picture) -> NDArray[np.uint8] | None:
+    """The CHW image of the glyph on a grey page, or None if the page is blank."""
+    result = np.asarray(page)
+    if not _is_ready(result, picture):
+        glyph = _find(page)
+        if glyph is None:
+            return None
+        result = _place(_match_stroke(glyph, picture.stroke), picture)
+        result = result if picture.ink == "light" else 255 - result
+    return np.repeat(result[None], picture.shape[0], axis=0)
+
+
+def _is_ready(pixels: Plane, picture: Picture) -> bool:
+    """Whether this is already an image like the training set's, which is best left alone."""
+    if pixels.shape != picture.shape[1:]:
+        return False
+    ink = pixels if picture.ink == "light" else 255 - pixels
+    return bool(np.median(_border(ink)) <= 12 and ink.max() >= 128)
+
+
+def _border(plane: Plane) -> Plane:
+    return np.concatenate([plane[0], plane[-1], plane[:, 0], plane[:, -1]])
+
+
+def _with_margin(page: Image.Image) -> Image.Image:
+    """Put paper round a glyph that was cropped close, which would pass for a shadow or a frame."""
+    grey = np.asarray(page)
+    paper = np.median(_border(grey))
+    distance = np.abs(grey - np.float32(paper))
+    marks = distance > max(distance.max() / 2, 20)
+    height, width = marks.shape
+    middle = marks[height // 4 : height - height // 4, width // 4 : width - width // 4]
+    even_paper = np.mean(_border(distance) < distance.max() / 8) > 0.5
+    if not even_paper or middle.mean() < 0.1 or marks[_box(marks)].size < 0.6 * marks.size:
+        return page
+    # Strokes enclose paper. A solid shape is a sheet on a table or a shadow, unless it is a 1.
+    if min(solidity(marks), solidity(marks.T)) > 0.85 and np.ptp(marks.shape) < max(page.size) / 2:
+        return page
+    return ImageOps.expand(page, max(page.size) // 4, int(paper))
+
+
+def _find(page: Image.Image) -> Plane | None:
+    """The glyph as light ink on black, cut to its box."""
+    page = page.reduce(max(1, min(page.size) // DETAIL, max(page.size) // (4 * DETAIL)))
+    page = _with_margin(page)
+    if min(page.size) >= 100:
+        page = page.filter(ImageFilter.GaussianBlur(0.7))  # against sensor noise
+    ink, floor = _ink(np.asarray(page), dark=_ink_is_dark(page))
+    marks = _glyph_marks(ink, floor)
+    if marks is None:
+        return None
+    box = _box(marks, margin=2)
+    ink, marks = ink[box], marks[box]
+    # Faint parts of a stroke become solid, and its edge stays near half of its full darkness.
+    solid = np.clip((ink / np.quantile(ink[marks], 0.8) - 0.2) / 0.6, 0, 1)
+    glyph: Plane = (255 * solid * spread(marks, 5, np.maximum)).astype(np.uint8)
+    return glyph
+
+
+def _darkening(grey: Plane, window: int) -> Plane:
+    """How far each pixel is below the paper, for marks narrower than `window`.
+
+    Filling such marks in (a closing) leaves the edges of shadows and of the sheet where they are.
+    """
+    window = max(window, 2) | 1
+    padded = np.pad(grey, window, mode="edge")
+    paper = spread(spread(padded, window, np.maximum), window, np.minimum)
+    darkening: Plane = paper[window:-window, window:-window] - grey
+    return darkening
+
+
+def _ink_is_dark(page: Image.Image) -> bool:
+    """Dark, unless light marks plainly stand out more, as chalk does."""
+    page = page.reduce(max(1, max(page.size) // 320))
+    grey, window = np.asarray(page), max(page.size) // 4
+    coarse = np.pad(np.asarray(page.resize((16, 16), Image.Resampling.NEAREST)), 5, "symmetric")
+    median = np.median(sliding_window_view(coarse, (11, 11)), axis=(2, 3)).astype(np.float32)
+    above = grey - np.asarray(Image.fromarray(median).resize(page.size, Image.Resampling.BILINEAR))
+    # The inside of a dark loop is a light mark too, but it is no lighter than the paper around.
+    dark = np.clip(-above, 0, _darkening(grey, window))
+    light = np.clip(above, 0, _darkening(255 - grey, window))
+    prior = 8 if median[8, 8] < 0.45 * grey.max() else 300
+    return bool(np.sum(light**3) <= prior * np.sum(dark**3))
+
+
+def _ink(grey: Plane, *, dark: bool) -> tuple[Plane, float]:
+    """Each pixel's contrast with the paper, from 0 to 1, and the least that is not noise."""
+    marked = grey if dark else 255 - grey
+    darkening = _darkening(marked, _window(marked))
+    bias, noise = _median_and_deviation(darkening)
+    paper: Any
+    if dark:
+        paper = grey + darkening
+        brightness = max(float(np.quantile(paper[::4, ::4], 0.9)), 16)
+        paper = np.maximum(paper, np.float32(0.6 * brightness))  # a dark table is not paper
+    else:
+        paper = brightness = max(float(grey.max()), 16)
+    ink = (darkening.astype(np.float32) - bias) / paper
+    return ink, max(_LEAST_CONTRAST, 6 * noise / brightness)
+
+
+def _window(grey: Plane) -> int:
+    """A window well wider than the strokes, but no more, since that takes shadows for ink."""
+    side = max(min(grey.shape), max(grey.shape) // 2)
+    step = max(1, side // 320)
+    windows = [side // part for part in (32, 16, 8, 4)]
+    choices = [_darkening(grey[::step, ::step], window // step) for window in windows]
+    noise = _median_and_deviation(choices[-1])[1]
+    edges = np.array([_edge_energy(darkening, 3 * noise) for darkening in choices])
+    return 2 * windows[int(np.argmax(edges >= 0.7 * edges[-1]))]
+
+
+def _median_and_deviation(plane: Plane) -> tuple[float, float]:
+    low, median = np.quantile(plane[::3, ::3], (0.16, 0.5))
+    return float(median), max(float(median - low), 0.5)
+
+
+def _edge_energy(plane: Plane, noise: float) -> float:
+    values = plane.astype(np.float32)
+    steps = np.abs(values[2:] - values[:-2]), np.abs(values[:, 2:] - values[:, :-2])
+    return sum(float(np.square(step[step > noise]).sum()) for step in steps)
+
+
+def _glyph_marks(ink: Plane, floor: float) -> Plane | None:
+    """Which pixels belong to the glyph."""
+    if ink.max() < 1.5 * floor:
+        return None
+    marks = ink > max(floor, 0.33 * float(ink.max()))
+    cell = max(1, max(ink.shape) // _GRID)
+    rows, columns = np.nonzero(marks)
+    grid = np.zeros([(size - 1) // cell + 1 for size in ink.shape], bool)
+    grid[rows // cell, columns // cell] = True
+    patch = regions(grid)[rows // cell, columns // cell]
+    weight = np.bincount(patch, ink[rows, columns] ** 2)
+    places = np.stack([rows, columns], axis=1)
+    low, high = -_largest(-places, patch), _largest(places + 1, patch)
+    peak = _largest(ink[rows, columns], patch)
+    drop = _largest((ink - spread(ink, 7, np.minimum))[rows, columns], patch)
+
+    # What runs off the page is more likely a finger, a shadow or the table.
+    cut_off = ((low <= cell) | (high >= np.subtract(ink.shape, cell))).any(axis=1)
+    off_centre = np.abs((low + high) / ink.shape - 1).max(axis=1)
+    shadow = (peak < 0.5) & (drop - floor < 0.4 * peak) & cut_off
+    at_the_rim = (cut_off | (peak < 0.3)) & (off_centre > 0.85)
+    ruling = (peak < 0.3) & ((high - low) @ [8, -1] < 0)  # eight times as wide as it is high
+    weight[shadow | at_the_rim | ruling] = 0
+    main = np.argmax(weight * np.where(cut_off, 0.15, 1) * (1.1 - off_centre**2))
+    if not weight[main]:
+        return None
+    chosen = np.arange(len(weight)) == main
+    while True:
+        start, end = low[chosen].min(axis=0), high[chosen].max(axis=0)
+        size = (end - start).max()
+        gap = np.maximum(low - end, start - high).max(axis=1)
+        reach = size * np.minimum(0.05 + 3 * weight / weight[main], 0.4)  # specks must be close
+        modest = ~cut_off | ((high - low).max(axis=1) < 1.5 * size)
+        joins = ~chosen & (weight > 0) & (gap < reach) & modest
+        if not joins.any():
+            break
+        chosen |= joins
+    if size < max(4, _LEAST_SIZE * min(ink.shape)):
+        return None
+    marks[rows, columns] = chosen[patch]
+    return marks
+
+
+def _largest(values: Plane, patch: Plane) -> Plane:
+    """The largest of `values` in each patch."""
+    result = np.full((patch.max() + 1, *values.shape[1:]), values.min())
+    np.maximum.at(result, patch, values)
+    return result
+
+
+def _box(marks: Plane, margin: int = 0) -> tuple[slice, ...]:
+    spans = (np.flatnonzero(marks.any(axis=axis)) for axis in (1, 0))
+    return tuple(slice(max(span[0] - margin, 0), span[-1] + 1 + margin) for span in spans)
+
+
+def _resize(plane: Plane, scale: float, method: Image.Resampling) -> Plane:
+    height, width = (max(1, round(size * scale)) for size in plane.shape)
+    return np.asarray(Image.fromarray(plane).resize((width, height), method))
+
+
+def _match_stroke(glyph: Plane, stroke: float) -> Plane:
+    """Thicken or thin strokes that are far from the share `stroke` of the glyph's size."""
+    if max(glyph.shape) < _DRAWING_SIZE:
+        glyph = _resize(glyph, _DRAWING_SIZE / max(glyph.shape), Image.Resampling.BICUBIC)
+    marks = glyph > glyph.max() // 2
+    size, width = max(marks[_box(marks)].shape), stroke_width(marks)
+    wanted = np.clip(width / size, 0.85 * stroke, 1.3 * stroke)
+    radius = round((wanted * size - width) / (2 * (1 - min(wanted, 0.5))))
+    changed = grow(np.pad(glyph, abs(radius) + 1), radius)
+    return changed if changed.max() > 127 else glyph
+
+
+def _place(glyph: Plane, picture: Picture) -> Plane:
+    """Scale the glyph to the training set's box, and centre it."""
+    shape = np.array(picture.shape[1:])
+    glyph = glyph[_box(glyph > glyph.max() // 3)]
+    box = max(1, round(picture.box * shape.min()))
+    small = _resize(glyph, box / max(glyph.shape), Image.Resampling.LANCZOS).astype(np.float32)
+    small *= 255 / max(small.max(), 1)
+    mass = small + 1e-6 if picture.centre == "mass" else np.ones_like(small)
+    centre = (np.indices(small.shape) * mass).sum(axis=(1, 2)) / mass.sum()
+    # MNIST puts the centre of mass on pixel 14 of 0 to 27, half a pixel past the middle.
+    middle = shape / 2 if picture.centre == "mass" else (shape - 1) / 2
+    top, left = np.clip(np.rint(middle - centre), 0, shape - small.shape).astype(int)
+    result = np.zeros(picture.shape[1:], np.uint8)
+    result[top : top + small.shape[0], left : left + small.shape[1]] = np.rint(small)
+    return result
