@@ -5,25 +5,33 @@ import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Images = NDArray[Any]
 
-_PIXELS_IN_CACHE = 1 << 16
-
 
 class Augmentation(ABC):
     """Changes each image by its own random draw. The result has the input's shape and type."""
+
+    _pixels_at_once: ClassVar[int] = 1 << 18  # so that the temporaries stay in cache
 
     def __call__(self, images: Images, rng: "np.random.Generator") -> Images:
         if images.ndim != 4:
             raise ValueError(
                 f"{type(self).__name__} needs images of shape (N, C, H, W), got {images.shape}"
             )
-        return self._apply(images, rng) if images.size else images.copy()
+        result = np.empty(images.shape, images.dtype)
+        if images.size:
+            step = max(1, self._pixels_at_once // images[0].size)
+            for start in range(0, len(images), step):
+                values = self._apply(images[start : start + step], rng)
+                if values.dtype.kind != images.dtype.kind:
+                    np.rint(values, out=values)
+                result[start : start + step] = values
+        return result
 
     @abstractmethod
     def _apply(self, images: Images, rng: "np.random.Generator") -> Images: ...
@@ -35,7 +43,7 @@ class Augmentation(ABC):
         kind = numbers.Integral if whole else numbers.Real
         if isinstance(value, bool) or not isinstance(value, kind):
             raise TypeError(problem)
-        if not low <= float(value) <= high:
+        if not low <= getattr(self, name) <= high:
             raise ValueError(problem)
 
 
@@ -124,23 +132,6 @@ class Erase(Augmentation):
         return result
 
 
-class _Resampling(Augmentation):
-    """Bilinear resampling, a few images at a time so that its temporaries stay in cache."""
-
-    def _apply(self, images: Images, rng: "np.random.Generator") -> Images:
-        result = np.empty(images.shape, images.dtype)
-        step = max(1, _PIXELS_IN_CACHE // images[0].size)
-        for start in range(0, len(images), step):
-            values = self._resample(images[start : start + step], rng)
-            if images.dtype.kind != "f":
-                np.rint(values, out=values)
-            result[start : start + step] = values
-        return result
-
-    @abstractmethod
-    def _resample(self, images: Images, rng: "np.random.Generator") -> NDArray[np.float32]: ...
-
-
 def _blend(first: Images, second: Images, weight: Images) -> NDArray[np.float32]:
     """`first + weight * (second - first)`, reusing the arguments' memory where it can."""
     first, second = first.astype(np.float32, copy=False), second.astype(np.float32, copy=False)
@@ -151,15 +142,16 @@ def _blend(first: Images, second: Images, weight: Images) -> NDArray[np.float32]
 
 
 @dataclass(frozen=True)
-class Crop(_Resampling):
+class Crop(Augmentation):
     """Enlarges a random window to full size. It spans at least the share `scale` of each side."""
 
     scale: float = 0.75
+    _pixels_at_once = 1 << 16
 
     def __post_init__(self) -> None:
         self._check("scale", 0.05, 1)
 
-    def _resample(self, images: Images, rng: "np.random.Generator") -> NDArray[np.float32]:
+    def _apply(self, images: Images, rng: "np.random.Generator") -> NDArray[np.float32]:
         count, channels = images.shape[:2]
         scale, *places = rng.random((3, count, 1, 1))
         scale = self.scale + (1 - self.scale) * scale
@@ -179,7 +171,7 @@ class Crop(_Resampling):
 
 
 @dataclass(frozen=True)
-class Affine(_Resampling):
+class Affine(Augmentation):
     """Turns, scales, shears and moves each image about its centre, and fills the gaps with zeros.
 
     Each argument is the largest change either way: `degrees` and `shear` are angles, `scale` is a
@@ -190,6 +182,7 @@ class Affine(_Resampling):
     scale: float = 0.1
     shear: float = 0.0
     pixels: float = 0.0
+    _pixels_at_once = 1 << 16
 
     def __post_init__(self) -> None:
         self._check("degrees", 0, 180)
@@ -197,7 +190,7 @@ class Affine(_Resampling):
         self._check("shear", 0, 60)
         self._check("pixels", 0, 1024)
 
-    def _resample(self, images: Images, rng: "np.random.Generator") -> NDArray[np.float32]:
+    def _apply(self, images: Images, rng: "np.random.Generator") -> NDArray[np.float32]:
         count, channels, height, width = images.shape
         # One zero before the image and two after it give every clipped position four neighbours.
         pitch, plane = width + 3, (height + 3) * (width + 3)

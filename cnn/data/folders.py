@@ -1,6 +1,7 @@
 """Folders of images, with a subfolder for each class."""
 
 import os
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -61,10 +62,12 @@ def _split_folders(folder: str) -> dict[str, str]:
     subfolders = names.list_folder(folder)[0]
     named: dict[str, list[str]] = {}
     for subfolder in subfolders:
-        if split := names.parse(os.path.basename(subfolder)).split:
+        if (split := names.parse(os.path.basename(subfolder)).split) and any(images_in(subfolder)):
             named.setdefault(split, []).append(subfolder)
-    # Beside cat/ and dog/, a folder train/ that holds only images is a class of vehicle.
-    if "train" in named and (len(named) > 1 or names.list_folder(named["train"][0])[0]):
+    # Beside bus/ and car/, a folder train/ that holds only images is a class.
+    if "train" in named and (
+        len(named) == len(subfolders) or names.list_folder(named["train"][0])[0]
+    ):
         for split, paths in named.items():
             if len(paths) > 1:
                 raise ValueError(f"both {' and '.join(paths)} could be the {split} set: rename one")
@@ -83,7 +86,11 @@ def _unwrap(folder: str) -> str:
 def _labelled_files(folder: str, split: str) -> dict[str, str]:
     """Each image's class by its path. A test folder without classes is for `predict`."""
     subfolders, _ = names.list_folder(folder)
-    files = {path: os.path.basename(sub) for sub in subfolders for path in images_in(sub)}
+    files = {
+        path: unicodedata.normalize("NFC", os.path.basename(subfolder))  # macOS splits accents off
+        for subfolder in subfolders
+        for path in images_in(subfolder)
+    }
     if not files and (split == "train" or (split == "validation" and any(images_in(folder)))):
         raise ValueError(
             f"{folder} holds no data set: expected IDX, CSV, .npz or .npy files, or a subfolder "

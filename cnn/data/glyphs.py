@@ -55,7 +55,8 @@ def _with_margin(page: Image.Image) -> Image.Image:
     marks = distance > max(distance.max() / 2, 20)
     height, width = marks.shape
     middle = marks[height // 4 : height - height // 4, width // 4 : width - width // 4]
-    even_paper = np.mean(_border(distance) < distance.max() / 8) > 0.5
+    tolerance = distance.max() / 8 if paper > grey.mean() else 1  # a table is dark, but not flat
+    even_paper = np.mean(_border(distance) <= tolerance) > 0.5
     if not even_paper or middle.mean() < 0.1 or marks[_box(marks)].size < 0.6 * marks.size:
         return page
     # Strokes enclose paper. A solid shape is a sheet on a table or a shadow, unless it is a 1.
@@ -132,7 +133,7 @@ def _window(grey: Plane) -> int:
     choices = [_darkening(grey[::step, ::step], window // step) for window in windows]
     noise = _median_and_deviation(choices[-1])[1]
     edges = np.array([_edge_energy(darkening, 3 * noise) for darkening in choices])
-    return 2 * windows[int(np.argmax(edges >= 0.7 * edges[-1]))]
+    return 2 * int(windows[np.argmax(edges >= 0.7 * edges[-1])])
 
 
 def _median_and_deviation(plane: Plane) -> tuple[float, float]:

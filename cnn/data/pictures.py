@@ -91,12 +91,16 @@ def infer_picture(images: NDArray[Any]) -> Picture | None:
     grey = (sample[:, 0] - low) / (high - low)
     edge = np.concatenate([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]], axis=1)
     if (edge < 0.1).mean() > 0.6:
-        ink, marks = "light", grey > 0.4
+        ink = "light"
     elif (edge > 0.9).mean() > 0.6:
-        ink, marks = "dark", grey < 0.6
+        ink, grey = "dark", 1 - grey
     else:
         return Picture("crop", shape, "dark")
-    style = _glyph_style(marks[marks.any(axis=(1, 2))])
+    marks = grey > 0.4
+    # Inside a stroke the ink is full, where an object on a plain backdrop has every shade.
+    inside = marks[:, :-2, 1:-1] & marks[:, 2:, 1:-1] & marks[:, 1:-1, :-2] & marks[:, 1:-1, 2:]
+    penned = np.count_nonzero(inside & (grey[:, 1:-1, 1:-1] > 0.75)) >= 0.75 * inside.sum()
+    style = penned and _glyph_style(marks[marks.any(axis=(1, 2))])
     return Picture("glyph", shape, ink, *style) if style else Picture("crop", shape, ink)
 
 
@@ -119,7 +123,7 @@ def _glyph_style(marks: NDArray[np.bool_]) -> tuple[float, float, str] | None:
     centre = min(scatter, key=scatter.__getitem__)
     stroke = stroke_width(marks) / box
     alike = large - small <= 0.3 * box and scatter[centre] <= 0.05 * side
-    if not (alike and box >= max(10, 0.5 * side) and stroke <= 0.2):
+    if not (alike and box >= max(10, 0.5 * side) and stroke <= 0.22):
         return None
     return round(min(float(box / side), 1.0), 2), round(max(float(stroke), 0.01), 2), centre
 

@@ -4,8 +4,8 @@ import contextlib
 import csv
 import io
 import itertools
-import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TextIO
@@ -25,6 +25,7 @@ _LABEL_NAMES = ("label", "labels", "class", "target", "y", "digit", "category", 
 _INDEX_NAME = re.compile(
     r"|unnamed: ?\d+|#|(image|row)?[ _]?(id|index|idx)|(file)?[ _]?(name|path)"
 )
+_NOT_A_VALUE = re.compile(r"n/?a|nan|<na>|null|none|#.+")
 
 Line = tuple[int, str]  # its number in the file, and its text
 
@@ -44,7 +45,7 @@ class _Table(NamedTuple):
         cells = _split(line, self.separator)
         if len(cells) < self.width or any(cells[self.width :]):
             raise ValueError(
-                f"line {line[0]} has {_width(cells)} values where other rows have {self.width}: "
+                f"line {line[0]} ends at column {_width(cells)}, but the table has {self.width}: "
                 "the row is ragged or the file is cut short; mend or remove it"
             )
         return cells[: self.width]
@@ -141,10 +142,18 @@ def _survey(preview: list[Line]) -> _Table:
             "each row must hold one image's pixels, a value to a cell"
         )
     width = Counter(map(_width, rows[first:])).most_common(1)[0][0]
-    for index in reversed(range(first)):
-        if 2 * _width(rows[index]) > width and width > 3:
-            return _Table(separator, preview[index], preview[first][0], _width(rows[index]))
-    return _Table(separator, None, preview[first][0], width)
+    headers = [index for index in range(first) if 2 * _width(rows[index]) > max(width, 3)]
+    if not headers:
+        return _Table(separator, None, preview[first][0], width)
+    # Of several header rows, take one that names the label, or else the last.
+    header = max(reversed(headers), key=lambda index: _label_column(rows[index]) is not None)
+    width = max(_width(rows[header]), min(width, len(rows[header])))  # its last name may be empty
+    return _Table(separator, preview[header], preview[first][0], width)
+
+
+def _label_column(header: list[str]) -> int | None:
+    titles = [title.lstrip("# ").lower() for title in header]
+    return next((titles.index(name) for name in _LABEL_NAMES if name in titles), None)
 
 
 def _choose_columns(table: _Table, file: TextIO) -> tuple[list[int], int | None]:
@@ -169,7 +178,7 @@ def _choose_columns(table: _Table, file: TextIO) -> tuple[list[int], int | None]
 
 def _columns_by_name(header: list[str]) -> tuple[list[int], int | None]:
     titles = [title.lstrip("# ").lower() for title in header]
-    label = next((titles.index(name) for name in _LABEL_NAMES if name in titles), None)
+    label = _label_column(header)
     columns = [i for i, name in enumerate(titles) if i != label and not _INDEX_NAME.fullmatch(name)]
     patterns = {column: re.sub(r"\d+", "0", titles[column]) for column in columns}
     usual = max(Counter(patterns.values()).items(), key=lambda item: item[1], default=("", 0))[0]
@@ -271,21 +280,32 @@ def _parse(
 
 def _read_labels(cells: list[Line]) -> Array:
     """Whole numbers if every label is a number, otherwise names."""
-    numbers = {text: _number(text) for text in {text for _, text in cells}}
-    named = any(number is None for number in numbers.values())
-    mostly_numbers = 2 * sum(numbers[text] is not None for _, text in cells) > len(cells)
-    for line, text in cells:
-        number = numbers[text]
-        missing = text.lower() in ("na", "n/a", "#n/a", "null", "none", "?", "-") and mostly_numbers
-        if not text or missing or (number is not None and math.isnan(number) and mostly_numbers):
-            raise ValueError(f"line {line} has no label ({text!r}): fill it in or remove the row")
-        if len(text) > 200 or re.search("[\udc80-\udcff]", text):
+    texts = [unicodedata.normalize("NFC", text) for _, text in cells]
+    counts = Counter(texts)
+    numbers = {text: number for text in counts if (number := _number(text)) is not None}
+    mostly_numbers = 2 * sum(counts[text] for text in numbers) > len(texts)
+    spellings: dict[str, str] = {}
+    for text, count in counts.items():
+        plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+        problem = None
+        if not text or (mostly_numbers and _NOT_A_VALUE.fullmatch(plain)):
+            problem = "is missing: fill it in or remove the row"
+        elif len(text) > 200 or re.search("[\udc80-\udcff]", text):
+            problem = "is not UTF-8 text of up to 200 characters: save the table as CSV UTF-8"
+        elif text in numbers:
+            if len(numbers) == len(counts) and not (
+                numbers[text] % 1 == 0 and abs(numbers[text]) < 2**53
+            ):
+                problem = "must be a whole number or a name"
+        elif len(plain) > 1:  # A and a are two classes, and so are 9 and A
+            if mostly_numbers and count == 1:
+                problem = "is not a number, as the others are: mend it or remove the row"
+            elif spellings.setdefault(plain, text) != text:
+                problem = f"is also spelled {spellings[plain]!r}: use one spelling for a class"
+        if problem:
             raise ValueError(
-                f"line {line}: the label {text[:40]!a} is not UTF-8 text of up to 200 characters: "
-                "save the table as CSV UTF-8"
+                f"line {cells[texts.index(text)][0]}: the label {text[:40]!r} {problem}"
             )
-        if not named and number is not None and not (number.is_integer() and abs(number) < 2**53):
-            raise ValueError(f"line {line}: the label {text!r} must be a whole number or a name")
-    if named:
-        return np.array([text for _, text in cells])
-    return np.array([numbers[text] for _, text in cells], np.int64)
+    if len(numbers) < len(counts):
+        return np.array(texts)
+    return np.array([numbers[text] for text in texts], np.int64)

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from cnn.data.augment import AUGMENTATIONS, Affine, Crop, Erase, Flip, Shift
+
+
+def rng(seed=0):
+    return np.random.default_rng(seed)
+
+
+def batch(count=200, shape=(3, 7, 9), dtype=np.uint8):
+    return rng(1).integers(1, 256, (count, *shape)).astype(dtype)
+
+
+def ramps(count, height, width):
+    """Each pixel holds its own row and column, so a resampled image shows where it was read."""
+    return np.tile(np.indices((height, width), np.float32) + 1, (count, 1, 1, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("kind", AUGMENTATIONS.values())
+def test_a_batch_keeps_its_shape_and_type_and_the_seed_decides(kind, dtype):
+    images = batch(1500, dtype=dtype)
+    images.flags.writeable = False
+    result = kind()(images, rng())
+    assert (result.shape, result.dtype) == (images.shape, images.dtype)
+    assert not np.shares_memory(result, images)
+    np.testing.assert_array_equal(result, kind()(np.asfortranarray(images), rng()))
+    assert (result[-50:] != kind()(images, rng(1))[-50:]).any()
+    assert kind()(images[:0], rng()).shape == (0, 3, 7, 9)
+
+
+@pytest.mark.parametrize(
+    "idle", [Shift(0), Flip(0), Crop(1), Affine(degrees=0, scale=0), Erase(0)], ids=repr
+)
+def test_at_zero_strength_nothing_changes(idle):
+    np.testing.assert_array_equal(idle(batch(), rng()), batch())
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_shift_draws_every_offset_and_fills_with_zeros(dtype):
+    images, seen = batch(300, dtype=dtype), set()
+    for image, result in zip(images, Shift(2)(images, rng()), strict=True):
+        padded = np.pad(image, ((0, 0), (2, 2), (2, 2)))
+        [offset] = [
+            (y, x) for y, x in np.ndindex(5, 5) if (padded[:, y : y + 7, x : x + 9] == result).all()
+        ]
+        seen.add(offset)
+    assert len(seen) == 25
+
+
+@pytest.mark.parametrize(("vertical", "axis"), [(False, 3), (True, 2)])
+def test_flip_mirrors_its_share_of_the_images(vertical, axis):
+    images = batch(1000)
+    result = Flip(0.3, vertical)(images, rng())
+    flipped = (result == np.flip(images, axis)).all(axis=(1, 2, 3))
+    assert 250 < flipped.sum() < 350
+    np.testing.assert_array_equal(result[~flipped], images[~flipped])
+
+
+def test_erase_zeroes_one_rectangle_within_its_area():
+    images = batch(300, (2, 20, 30))
+    result = Erase(1, area=0.2)(images, rng())
+    holes = result == 0
+    np.testing.assert_array_equal(holes, holes.any(3, keepdims=True) & holes.any(2, keepdims=True))
+    np.testing.assert_array_equal(result[~holes], images[~holes])
+    shares = holes.mean(axis=(1, 2, 3))
+    assert 0 < shares.min() < 0.03 and 0.17 < shares.max() <= 0.2
+    assert holes.any(axis=0)[:, [0, -1]].any(axis=2).all()
+
+
+def test_crop_enlarges_a_window_inside_the_image():
+    result = Crop(0.5)(ramps(200, 10, 14), rng())
+    down, across = np.diff(result[:, 0], axis=1), np.diff(result[:, 1], axis=2)
+    scales = down[:, :1, :1]
+    np.testing.assert_allclose(down / scales, 1, atol=1e-4)
+    np.testing.assert_allclose(across / scales, 1, atol=1e-4)
+    assert 0.5 <= scales.min() < 0.52 and 0.98 < scales.max() <= 1
+    assert np.ptp(result[:, 0, 0, 0]) > 3
+
+
+def test_affine_turns_as_pillow_does_and_stays_within_its_limits():
+    images = np.concatenate([ramps(50, 21, 31), batch(50, (1, 21, 31), np.float32)], axis=1)
+    result = Affine(degrees=30, scale=0)(images, rng())
+    angles = np.degrees(np.arcsin(result[:, 0, 10, 16] - result[:, 0, 10, 15]))
+    assert -30 <= angles.min() < -25 and 25 < angles.max() <= 30
+    for image, turned, angle in zip(images[:, 2], result[:, 2], angles, strict=True):
+        expected = Image.fromarray(np.pad(image, 9)).rotate(angle, Image.Resampling.BILINEAR)
+        np.testing.assert_allclose(turned, np.asarray(expected)[9:-9, 9:-9], atol=0.1)
+
+
+def test_affine_scales_shears_and_moves_by_the_amounts_given():
+    rows, columns = Affine(0, 0.2, 0, 3)(ramps(300, 21, 21), rng()).swapaxes(0, 1)
+    zoom = 1 / (rows[:, 11, 10] - rows[:, 10, 10])
+    np.testing.assert_allclose([zoom.min(), zoom.max()], [0.8, 1.2], atol=0.01)
+    np.testing.assert_allclose(np.abs(columns[:, 10, 10] - 11).max(), 3, atol=0.1)
+    columns = Affine(0, 0, 45)(ramps(300, 21, 21), rng())[:, 1]
+    np.testing.assert_allclose(np.abs(columns[:, 11, 10] - 11).max(), 1, atol=0.05)
+
+
+@pytest.mark.parametrize("resampling", [Crop(), Affine()], ids=repr)
+def test_pixels_are_rounded_to_nearest(resampling):
+    expected = np.rint(resampling(batch(dtype=np.float32), rng()))
+    np.testing.assert_array_equal(resampling(batch(), rng()), expected)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "words"),
+    [
+        (lambda: Shift(-1), ValueError, "pixels.*-1"),
+        (lambda: Shift(1.5), TypeError, "whole number"),
+        (lambda: Flip(2), ValueError, "probability"),
+        (lambda: Flip(vertical="no"), TypeError, "vertical"),
+        (lambda: Affine(degrees=float("nan")), ValueError, "degrees"),
+        (lambda: Erase(area=10**400), ValueError, "area"),
+        (lambda: Shift(9)(batch(), rng()), ValueError, "out of sight"),
+        (lambda: Shift(1)(batch()[0], rng()), ValueError, r"\(N, C, H, W\)"),
+    ],
+)
+def test_mistakes_are_named(mistake, error, words):
+    with pytest.raises(error, match=words):
+        mistake()
