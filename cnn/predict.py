@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from cnn import modelfile
 from cnn.cli import Parser, run
+from cnn.data.decoding import as_pillow
 from cnn.data.layout import Array
 from cnn.prediction import Batch, batches, labels_of
+from cnn.training.folder import MODEL
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -26,7 +27,8 @@ def main(argv: list[str] | None = None) -> None:
         "--save-inputs", metavar="DIR", help="save what the network saw, as PNG files in DIR"
     )
     arguments = parser.parse_intermixed_args(argv)
-    model = modelfile.load(arguments.model)
+    path = arguments.model
+    model = modelfile.load(os.path.join(path, MODEL) if os.path.isdir(path) else path)
     if arguments.save_inputs:
         os.makedirs(arguments.save_inputs, exist_ok=True)
     for batch in batches(model, arguments.files):
@@ -75,7 +77,7 @@ def _save(image: Array, record: dict[str, Any], folder: str, scale: tuple[float,
     while os.path.lexists(path):
         path = f"{stem}.{(copies := copies + 1)}.png"
     with open(path, "xb") as file:
-        Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(file, "PNG")
+        as_pillow(image).save(file, "PNG")
 
 
 if __name__ == "__main__":

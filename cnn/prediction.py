@@ -80,17 +80,36 @@ def _is_numbers(item: Any) -> bool:
 def _answer_sources(model: "Sequential", items: Sequence[Any]) -> Iterator[Batch]:
     from cnn.data.inputs import Input, expand
 
-    found = itertools.chain.from_iterable(
-        [Input(f"input {index}", np.asarray(item))]
-        if _is_numbers(item)
-        else expand(item, f"input {index}")
-        for index, item in enumerate(items)
-    )
-    for stored, group in itertools.groupby(found, lambda one: isinstance(one.content, np.ndarray)):
-        if stored:
+    found: list[Input] = []
+    for index, item in enumerate(items):
+        name = f"input {index}"
+        if _is_numbers(item):
+            found.append(Input(name, np.asarray(item)))
+        else:
+            found += [_prepared(model, one) for one in expand(item, name, _input_shape(model))]
+    for arrays, group in itertools.groupby(found, lambda one: isinstance(one.content, np.ndarray)):
+        if arrays:
             yield from (_answer_array(model, np.asarray(one.content), one.name) for one in group)
         else:
             yield from _answer_pictures(model, list(group))
+
+
+def _prepared(model: "Sequential", one: "Input") -> "Input":
+    """A data file's pixels at the model's size, as `image_size` made them in training."""
+    from cnn.data.decoding import fit_all
+
+    images = one.content
+    if not isinstance(images, np.ndarray) or images.dtype != np.uint8:
+        return one
+    shape = _input_shape(model)
+    # Far smaller images are more likely a table of something else, which the model will refuse.
+    fits = images.shape[1] in (1, 3) and 4 * min(images.shape[2:]) >= min(shape[-2:])
+    if model.picture and fits and images.shape[1:] != shape:
+        images = fit_all(images, _picture_rule(model).shape)
+    low, high = model.input_range or (0, 1)
+    if low >= 0 and high > 1.5:  # it was trained on undivided values, such as this file's
+        images = images.astype(np.float32)
+    return one._replace(content=images)
 
 
 def _answer_pictures(model: "Sequential", inputs: "list[Input]") -> Iterator[Batch]:
@@ -200,16 +219,16 @@ def _check_scale(images: Array, trained_range: tuple[float, float], name: str) -
 
 
 def _probabilities(model: "Sequential", images: Array) -> Array:
-    output = model(images)
+    output: Array = model(images)
     if output.ndim < 2 or math.prod(output.shape[2:]) != 1:
         raise ValueError(f"the model's output has shape {output.shape}, not a score for each class")
-    output = output.reshape(output.shape[:2])
+    output = output.reshape(len(output), output.shape[1])
     if len(broken := np.flatnonzero(np.isnan(output).any(axis=1))):
         raise ValueError(f"the output for image {broken[0]} is NaN: check it, and the weights")
     result = _from_scores(output, _last_layer(model))
     if model.classes is not None and len(model.classes) != result.shape[1]:
         raise ValueError(
-            f"the model has {len(model.classes)} classes but {output.shape[1]} outputs"
+            f"the model has {len(model.classes)} classes but {result.shape[1]} outputs"
         )
     return result
 

@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -15,6 +16,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
 from cnn.data import glyphs, names
+from cnn.data.layout import allocate
 from cnn.data.pictures import Picture
 from cnn.data.streams import refuse_web_page
 
@@ -23,6 +25,7 @@ Pixels = NDArray[np.uint8]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+_LOADING = threading.Lock()
 # Pillow only recognises these, or would start Ghostscript for them.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}
 _NEED_CONVERTING = (".heic", ".heif", ".avif", ".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw")
@@ -84,6 +87,19 @@ def fit(image: Image.Image, shape: tuple[int, int, int]) -> Pixels:
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 
+def fit_all(images: Pixels, shape: tuple[int, int, int]) -> Pixels:
+    """`fit` for each of some grey or colour NCHW images."""
+    result = allocate((len(images), *shape), np.uint8)
+    for index, pixels in enumerate(images):
+        result[index] = fit(as_pillow(pixels), shape)
+    return result
+
+
+def as_pillow(pixels: Pixels) -> Image.Image:
+    """A grey or colour CHW image."""
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
 def decode(source: Source, picture: Picture, name: str) -> Image.Image:
     """An upright, opaque image in mode L or RGB. `name` is what an error calls it."""
     with contextlib.ExitStack() as stack:
@@ -98,6 +114,9 @@ def decode(source: Source, picture: Picture, name: str) -> Image.Image:
                 side = glyphs.DETAIL if picture.mode == "glyph" else 4 * max(picture.shape[1:])
                 source.draft(None, (side, side))
             assert isinstance(source, Image.Image)
+            if not file:
+                with _LOADING:  # the caller may have given one lazy image twice
+                    source.load()
             if not source.width * source.height:
                 raise ValueError("it has no pixels")
             return _opaque(_eight_bit(ImageOps.exif_transpose(source)), picture)

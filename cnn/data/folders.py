@@ -5,10 +5,9 @@ import unicodedata
 from collections.abc import Callable
 
 import numpy as np
-from PIL import Image
 
 from cnn.data import names
-from cnn.data.decoding import Pixels, decode, fit, images_in, read_each, read_picture
+from cnn.data.decoding import Pixels, decode, fit, fit_all, images_in, read_each, read_picture
 from cnn.data.layout import Array, allocate
 from cnn.data.pictures import Picture, infer_picture
 from cnn.data.stored import Samples
@@ -46,15 +45,15 @@ def read_folders(
 
 def resize(samples: Samples, size: int) -> Samples:
     """Resize images that came from an array, by the rule for image files."""
-    count, channels, height, width = samples.images.shape
-    if (height, width) == (size, size):
+    channels = samples.images.shape[1]
+    if samples.images.shape[2:] == (size, size):
         return samples
-    if samples.images.dtype != np.uint8:
-        raise ValueError(f"image_size resizes pixels (0 to 255), but {samples.source} holds floats")
-    resized = allocate((count, channels, size, size), np.uint8)
-    for index in np.ndindex(count, channels):
-        resized[index] = fit(Image.fromarray(samples.images[index]), (1, size, size))[0]
-    return samples._replace(images=resized)
+    if samples.images.dtype != np.uint8 or channels not in (1, 3):
+        raise ValueError(
+            f"image_size resizes grey or colour pixels from 0 to 255, but {samples.source} holds "
+            "other values: leave it out"
+        )
+    return samples._replace(images=fit_all(samples.images, (channels, size, size)))
 
 
 def _split_folders(folder: str) -> dict[str, str]:

@@ -20,14 +20,14 @@ class Input(NamedTuple):
     content: Source | Array
 
 
-def expand(item: Any, name: str) -> Iterator[Input]:
-    """The inputs that one item stands for. `name` is used if it has none of its own."""
+def expand(item: Any, name: str, shape: tuple[int, ...]) -> Iterator[Input]:
+    """The inputs that an item stands for, to a model of input `shape`. A path is its own name."""
     if isinstance(item, Image.Image):
         yield Input(name, item)
     elif isinstance(item, bytes | bytearray | memoryview):
         yield Input(name, bytes(item))
     elif isinstance(item, str | os.PathLike):
-        yield from _expand_path(os.path.expanduser(os.fsdecode(item)))
+        yield from _expand_path(os.path.expanduser(os.fsdecode(item)), shape)
     elif hasattr(item, "read") and isinstance(content := item.read(), bytes):
         yield Input(name, content)
     else:
@@ -37,26 +37,26 @@ def expand(item: Any, name: str) -> Iterator[Input]:
         )
 
 
-def _expand_path(path: str) -> Iterator[Input]:
+def _expand_path(path: str, shape: tuple[int, ...]) -> Iterator[Input]:
     if os.path.isdir(path):
         if files := list(images_in(path)):
             yield from (Input(file, file) for file in files)
         else:
-            yield _stored(search.parts_in_folder(path), path)
+            yield _stored(search.parts_in_folder(path), path, shape)
     elif not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", path)
     elif not os.path.isfile(path):  # a pipe can be read only once
         with open(path, "rb") as pipe:
             yield Input(path, pipe.read())
     elif not is_image(path) and (format := search.format_of(path)):
-        yield _stored(search.parts_in_file(path, format), path)
+        yield _stored(search.parts_in_file(path, format), path, shape)
     else:
         yield Input(path, path)
 
 
-def _stored(parts: search.Parts, path: str) -> Input:
+def _stored(parts: search.Parts, path: str, shape: tuple[int, ...]) -> Input:
     """A data set's test images, or else the only ones that it has."""
     for split in ("test", None, "train", "validation"):
         if part := parts.get((split, "images")):
-            return Input(part.path, read_images(part)[0])
+            return Input(part.path, read_images(part, shape)[0])
     raise ValueError(f"{path} holds no images: give image files, or IDX, CSV, .npz or .npy images")

@@ -99,7 +99,7 @@ def parts_in_folder(folder: str, family: str | None = None) -> Parts:
             if format and family in (None, name) and "submission" not in name:
                 key = (os.path.join(home, name), format)
                 sets[key] = parts_in_file(path, format, split) | sets.get(key, {})
-    ranks = {key: _rank(parts, key[1]) for key, parts in sets.items() if parts}
+    ranks = {key: _rank(parts, *key) for key, parts in sets.items() if parts}
     best = [key for key in ranks if ranks[key] == min(ranks.values())]
     if len(best) > 1:
         choices = ", ".join(name for name, _ in best[:8]) + ", …" * (len(best) > 8)
@@ -107,10 +107,11 @@ def parts_in_folder(folder: str, family: str | None = None) -> Parts:
     return sets[best[0]] if best else {}
 
 
-def _rank(parts: Parts, format: str) -> tuple[bool, bool, int]:
+def _rank(parts: Parts, name: str, format: str) -> tuple[int, ...]:
     """Lowest for what is most plainly a training set."""
     labelled = format == "csv" or any(role == "labels" for _, role in parts)
-    return all(split != "train" for split, _ in parts), not labelled, list(_FORMATS).index(format)
+    training = any(split == "train" for split, _ in parts)
+    return not training, not labelled, list(_FORMATS).index(format), name.count(os.sep)
 
 
 def _format_by_name(path: str) -> str | None:
@@ -127,7 +128,9 @@ def _family(path: str) -> str:
 def _is_wrapper(folder: str) -> bool:
     """Whether a folder only wraps part of a set: `train`, or one named as the file inside it."""
     name = names.parse(os.path.basename(folder))
-    return bool((name.split and not name.family) or _format_by_name(folder))
+    if not name.split or not name.family:
+        return bool(name.split or _format_by_name(folder))
+    return any(names.parse(os.path.basename(path)) == name for path in names.list_folder(folder)[1])
 
 
 def _data_files(home: str) -> Iterator[tuple[str, str | None]]:

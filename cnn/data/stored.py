@@ -29,9 +29,11 @@ def read_splits(parts: Parts) -> dict[str, Samples]:
     """The labelled splits by name. A competition's test images, without labels, are left out."""
     splits: dict[str, tuple[Part, Part | None]] = {}
     for (split, role), part in parts.items():
+        if split is None and ("train", "images") in parts:
+            continue
         if (split, "images") not in parts:
             raise ValueError(f"{part} holds labels, but the images that go with them are missing")
-        if role == "images" and (split or ("train", role) not in parts):
+        if role == "images":
             splits[split or "train"] = part, parts.get((split, "labels"))
     if "train" not in splits:
         raise ValueError(
@@ -43,8 +45,11 @@ def read_splits(parts: Parts) -> dict[str, Samples]:
     return {split: samples for split, samples in zip(ordered, results, strict=True) if samples}
 
 
-def read_images(part: Part) -> tuple[Array, Array | None]:
-    """A part's NCHW images, and their labels if it is a table that has them."""
+def read_images(part: Part, shape: tuple[int, ...] = ()) -> tuple[Array, Array | None]:
+    """A part's NCHW images, and their labels if it is a table that has them.
+
+    An array shaped like one image of `shape` (C, H, W) is taken for that lone image.
+    """
     labels = None
     if part.format == "csv":
         from cnn.data.tables import read_table
@@ -52,6 +57,8 @@ def read_images(part: Part) -> tuple[Array, Array | None]:
         array, labels = read_table(part.path)
     else:
         array = _read_array(part)
+        if shape and array.shape in (shape, shape[1:], (*shape[1:], shape[0])):
+            array = array[None]
     with blaming(str(part)):
         images = as_images(array)
     if part.format in ("idx", "csv") and _is_named(part, "emnist"):

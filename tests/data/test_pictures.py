@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from support.datafiles import samples
-from support.photos import photograph
 
+from benchmarks.photos import photograph
 from cnn.data import load_dataset
 from cnn.data.decoding import read_picture
 from cnn.data.masks import regions, spread

@@ -84,6 +84,13 @@ def test_a_competitions_folder(tmp_path):
     assert_holds(data, data.test, X[:2], Y[:2])
 
 
+def test_tables_in_folders_of_their_own_names(tmp_path):
+    for name, rows in (("signs_train", KAGGLE), ("signs_test", KAGGLE[:3])):
+        write(tmp_path / name / f"{name}.csv", text(rows).encode())
+    data = load_dataset(tmp_path)
+    assert (len(data.train), len(data.test)) == (12, 2)
+
+
 def test_emnist_tables_are_transposed_too(tmp_path):
     data = load(tmp_path, text(ROWS), "emnist-digits-train.csv")
     assert_holds(data, data.train, X.swapaxes(1, 2), Y)
