@@ -1,0 +1,77 @@
+"""Checks of constructor arguments, with errors that name the argument and its value."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Pair = tuple[int, int]
+Size = int | Sequence[int]
+
+LARGEST = 2**31 - 1
+
+
+def whole_number(name: str, value: object, low: int = 1, high: int = LARGEST) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not low <= int(value) <= high:
+        limit = f"at least {low}" if int(value) < low else f"at most {high}"
+        raise ValueError(f"{name} must be {limit}, not {value}")
+    return int(value)
+
+
+def optional_size(name: str, value: object) -> int | None:
+    return None if value is None else whole_number(name, value)
+
+
+def number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (abs(value) <= 1e300 and low <= float(value) <= high):
+        bounds = f" from {low} to {high}" if high < math.inf else f", at least {low}"
+        raise ValueError(f"{name} must be finite{bounds if low > -math.inf else ''}, not {value}")
+    return float(value)
+
+
+def numbers(name: str, values: Any, low: float = -math.inf) -> tuple[float, ...]:
+    """One number, or a list of them."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    listed = listed if isinstance(listed, list | tuple) else [listed]
+    if not listed:
+        raise ValueError(f"{name} is empty")
+    return tuple(number(name, value, low) for value in listed)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: object, *options: str) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}")
+    return value
+
+
+def two(name: str, value: Any) -> tuple[Any, Any]:
+    """(height, width) from one value or two."""
+    if not isinstance(value, list | tuple):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} must be one number or two, not {value!r}")
+    return value[0], value[1]
+
+
+def pair(name: str, value: object, low: int = 1) -> Pair:
+    height, width = two(name, value)
+    return whole_number(name, height, low, 2**16), whole_number(name, width, low, 2**16)
+
+
+def sample_shape(name: str, value: object) -> Shape:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be a tuple such as (1, 28, 28), not {value!r}")
+    return tuple(whole_number(f"each size in {name}", size) for size in value)

@@ -1,0 +1,45 @@
+"""What counts as an input array, and memory that the kernels can use."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+CACHE_LINE = 64
+FLOAT32 = np.dtype(np.float32)
+
+
+def allocate(shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = True) -> Array:
+    """An array that starts on a cache line, and may be read a vector past its end."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size >= 2**48:
+        raise MemoryError(f"cannot hold an array of shape {shape}")
+    memory = (np.zeros if zeroed else np.empty)(size + 2 * CACHE_LINE, np.uint8)
+    start = -memory.__array_interface__["data"][0] % CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def as_batch(values: ArrayLike, name: str = "x") -> Array:
+    """Checks that `values` is a batch of floats or pixels, without converting it."""
+    array = np.asarray(values)
+    if array.dtype.kind != "f" and array.dtype != np.uint8:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, but must hold floats or uint8 pixels: use "
+            f"{name}.astype(np.float32), or {name}.astype(np.uint8) for pixels from 0 to 255"
+        )
+    if array.ndim == 0:
+        raise ValueError(f"{name} is a single number, but must be a batch")
+    if 0 in array.shape[1:]:
+        raise ValueError(f"{name} has shape {array.shape}: its samples are empty")
+    return array
+
+
+def as_port(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A batch as a program reads it: at most four axes, of pixels or aligned `dtype`."""
+    if array.dtype != np.uint8 and (array.dtype != dtype or not array.flags.aligned):
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype)
+    return array.reshape(*array.shape[:3], -1) if array.ndim > 4 else array

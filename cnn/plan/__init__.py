@@ -1,0 +1,1 @@
+"""Turns layers into compiled programs: which operations, in which stages, on which memory."""

@@ -1,0 +1,133 @@
+"""The list of operations for one batch shape, which layers add to."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cnn import runtime
+from cnn.arguments import Shape
+from cnn.arrays import Array, allocate
+from cnn.parameter import Parameter
+from cnn.plan import memory
+from cnn.plan.schedule import MAX_PIECES, Step, schedule
+from cnn_ext.engine import Op, Program, PythonOp, Tensor
+
+
+class Value(Tensor):
+    """A batch on its way through a plan. `shape` is that of one sample, channels first."""
+
+    def __init__(self, batch: int, shape: Shape, lanes: int, needs_gradient: bool) -> None:
+        channels, height, *rest = (*shape, 1, 1)
+        super().__init__(batch, channels, height, math.prod(rest), -(-channels // lanes) * lanes)
+        self.shape, self.needs_gradient = shape, needs_gradient
+
+    def view(self, samples: int, dtype: np.dtype[Any]) -> Array:
+        """The first `samples` as an NCHW array, for Python code between two stages."""
+        flat = np.frombuffer(self.memory, dtype, samples * self.size)
+        pixels = flat.reshape(samples, -1, self.pitch)[..., : self.channels]
+        return pixels.swapaxes(1, 2).reshape(samples, *self.shape)
+
+
+class Plan:
+    """Layers add their forward operations, and record a rule that adds the backward ones."""
+
+    def __init__(self, kernels: Any, dtype: np.dtype[Any], batch: int, training: bool) -> None:
+        self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
+        self.name = ""  # of the layer being added, for the profile
+        self.learned: list[Parameter] = []  # those that get a gradient
+        self.changed: list[Parameter] = []  # those that running the plan writes
+        self.setup = [Step([]), Step([])]  # what depends on the weights alone: tables, then packing
+        self.steps: list[Step] = []
+        self.last: list[Op] = []  # independent operations that end the backward pass
+        self.bytes = 0
+        self._tape: list[tuple[str, Value, Callable[[Value], None]]] = []
+        self._gradients: dict[Value, Value] = {}
+
+    def value(self, shape: Shape, needs_gradient: bool = False, *, padded: bool = True) -> Value:
+        lanes = self.kernels.lanes if padded else 1
+        return Value(self.batch, shape, lanes, self.training and needs_gradient)
+
+    def zeros(self, *shape: int) -> Array:
+        return allocate(shape, self.dtype)
+
+    def named(self, op: Op, what: str, flops: float = 0) -> Op:
+        """`flops` is for one sample."""
+        op.label, op.flops = f"{self.name} {what}".strip(), flops * self.batch
+        return op
+
+    def add(self, op: Op, what: str = "", flops: float = 0, *, can_wait: bool = False) -> None:
+        self.steps.append(Step([self.named(op, what, flops)], can_wait))
+
+    def add_python(self, function: Callable[[int], None], *values: Value, what: str = "") -> None:
+        self.add(PythonOp(function, values), what)
+
+    def add_setup(self, op: Op, what: str, *, packing: bool = False) -> None:
+        self.setup[packing].ops.append(self.named(op, what))
+
+    def add_last(self, op: Op, what: str, flops: float = 0) -> None:
+        self.last.append(self.named(op, what, flops))
+
+    def add_sums(self, op: Op, parameter: Parameter, what: str, flops: float = 0) -> None:
+        """Adds `op`, whose partial sums add up to the gradient of `parameter`."""
+        self.add(op, what, flops, can_wait=True)
+        gradient = self.gradient_of(parameter)
+        self.add_last(self.kernels.AddSums(op.sums, gradient.reshape(-1, gradient.shape[-1])), what)
+
+    def gradient_of(self, parameter: Parameter) -> Array:
+        self.learned.append(parameter)
+        return parameter.gradient
+
+    def read(self, value: Value, port: int) -> Value:
+        self.name = ""
+        self.add(self.kernels.Transfer(value, port, False), "copy in")
+        return value
+
+    def write(self, value: Value, port: int) -> None:
+        self.name = ""
+        self.add(self.kernels.Transfer(value, port, True), "copy out")
+
+    def pointwise(
+        self, kind: int, a: Value, b: Value, what: str, *, backward: bool = False, slope: float = 0
+    ) -> Value:
+        out = self.value(a.shape, not backward and (a.needs_gradient or b.needs_gradient))
+        self.add(self.kernels.Pointwise(kind, backward, a, b, out, slope), what)
+        return out
+
+    def on_backward(self, y: Value, rule: Callable[[Value], None], *, relu: bool = False) -> None:
+        """`rule(dy)` will add the backward pass of what made `y`, behind its fused `relu`."""
+
+        def behind_relu(dy: Value) -> None:
+            rule(self.pointwise(self.kernels.RELU, y, dy, "ReLU dx", backward=True))
+
+        if y.needs_gradient:
+            self._tape.append((self.name, y, behind_relu if relu else rule))
+
+    def send(self, x: Value, dx: Value) -> None:
+        """Hands `x` a gradient. A value that is used twice gets the sum."""
+        if x.needs_gradient:
+            if x in self._gradients:
+                dx = self.pointwise(self.kernels.ADD, self._gradients[x], dx, "add dx")
+            self._gradients[x] = dx
+
+    def add_backward(self, y: Value, dy: Value, x: Value) -> Value | None:
+        """Adds the rules in reverse order. Returns the gradient of `x`, if it needs one."""
+        self.send(y, dy)
+        while self._tape:
+            self.name, value, rule = self._tape.pop()
+            rule(self._gradients.pop(value))
+        return self._gradients.pop(x, None)
+
+    def take_steps(self) -> list[Step]:
+        """All that was added since the last call."""
+        steps = [*self.steps, Step(self.last)]
+        self.steps, self.last = [], []
+        return steps
+
+    def compile(self, *sections: list[Step]) -> list[Program]:
+        """One program for each section. They share memory, and must run in order."""
+        staged = [schedule(steps, self.batch) for steps in sections]
+        threads = min(runtime.max_threads, MAX_PIECES)
+        self.bytes = memory.bind_tensors(staged, self.dtype.itemsize, threads)
+        return [Program(stages, self.batch, threads) for stages in staged]

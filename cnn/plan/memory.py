@@ -1,0 +1,79 @@
+"""Gives each tensor its place. Tensors that are never alive together share memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnn.arrays import CACHE_LINE, Array, allocate
+from cnn.plan.schedule import Stage
+from cnn_ext.engine import Tensor
+
+
+@dataclass
+class Need:
+    tensor: Tensor
+    count: int
+    local: bool
+    birth: int
+    death: int
+    size: int = 0
+    offset: int = 0
+
+
+def bind_tensors(sections: list[list[Stage]], itemsize: int, threads: int) -> int:
+    """Allocates and binds everything that the stages touch. Returns the bytes taken."""
+    needs = _find_needs(sections)
+    for need in needs:
+        # One line more lets kernels read past the end, and staggers tensors in the cache.
+        need.size = (-(-need.count * need.tensor.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE
+    shared, local = ([need for need in needs if need.local is kind] for kind in (False, True))
+    return place(shared, 1) + place(local, threads)
+
+
+def _find_needs(sections: list[list[Stage]]) -> list[Need]:
+    """A tensor used within one chain is local: each thread keeps only its current slice."""
+    needs: dict[Tensor, Need] = {}
+    uses: dict[Tensor, list[tuple[int, int, int]]] = {}
+    stages = [(section, stage) for section, stages in enumerate(sections) for stage in stages]
+    moment = 0
+    for index, (section, stage) in enumerate(stages):
+        for op in stage.ops:
+            moment += 1
+            if op.scratch is not None:
+                needs[op.scratch] = Need(op.scratch, op.scratch.count, True, moment, moment)
+            if op.sums is not None:
+                needs[op.sums] = Need(op.sums, stage.groups * stage.parts, False, index, index)
+            for tensor in op.tensors:
+                uses.setdefault(tensor, []).append((section, index, moment))
+    for tensor, used in uses.items():
+        (first_section, first, born), (last_section, last, died) = used[0], used[-1]
+        if tensor in needs:
+            needs[tensor].death = last
+        elif first == last and stages[first][1].chained:
+            needs[tensor] = Need(tensor, stages[first][1].slice_size, True, born, died)
+        else:
+            # `backward` may run twice, so what `forward` left for it must outlive it.
+            death = last if first_section == last_section else len(stages)
+            needs[tensor] = Need(tensor, tensor.count, False, first, death)
+    return list(needs.values())
+
+
+def place(needs: list[Need], copies: int) -> int:
+    """Largest first, each at the lowest offset that is free for its whole life."""
+    placed: list[Need] = []
+    for need in sorted(needs, key=lambda need: -need.size):
+        rivals = [o for o in placed if o.birth <= need.death and need.birth <= o.death]
+        for other in sorted(rivals, key=lambda other: other.offset):
+            if need.offset + need.size <= other.offset:
+                break
+            need.offset = max(need.offset, other.offset + other.size)
+        placed.append(need)
+    size = max((need.offset + need.size for need in needs), default=0)
+    arena = new_arena(size * copies)
+    for need in needs:
+        need.tensor.bind(arena[need.offset :], need.count, size if need.local else 0)
+    return size * copies
+
+
+def new_arena(size: int) -> Array:
+    return allocate((size,), np.uint8, zeroed=False)

@@ -1,0 +1,115 @@
+"""Groups operations into stages, and splits each stage into pieces by shape alone.
+
+A stage ends in a barrier. Within one, a thread takes a slice of samples through every operation,
+so what one operation writes is still in cache when the next reads it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cnn_ext.engine import Op
+
+MAX_PIECES = 32
+ENOUGH_GROUPS = 16  # a chain is worth more than a finer split than this
+PIECE_CYCLES = 12_000  # less work than this does not repay waking a thread
+SLICE_REALS = 24_000  # of the operation that touches most, so that it stays in the level-2 cache
+
+
+class Step(NamedTuple):
+    """One operation on samples, or independent operations on the whole batch."""
+
+    ops: list[Op]
+    can_wait: bool = False  # nothing reads its result before the section's last step
+
+
+@dataclass
+class Stage:
+    ops: list[Op]
+    groups: int
+    slice_size: int
+    parts: int = 1
+    blocks: int = 1
+    chained: bool = False
+
+    @property
+    def cost(self) -> float:
+        return sum(op.cost for op in self.ops)
+
+    @property
+    def fixed(self) -> bool:
+        return any(op.sums is not None for op in self.ops)
+
+
+def schedule(steps: list[Step], batch: int) -> list[Stage]:
+    stages: list[Stage] = []
+    chain: list[Op] = []
+    waiting: list[Stage] = []
+
+    def end_chain() -> None:
+        if chain:
+            stages.append(_chain_stage(chain.copy(), batch))
+        stages.extend(waiting)
+        chain.clear()
+        waiting.clear()
+
+    for ops, can_wait in steps:
+        if not ops:
+            continue
+        if ops[0].whole:
+            end_chain()
+            stages.append(Stage(ops, 1, batch, parts=_wanted_pieces(ops)))
+            continue
+        alone = _shared_stage(ops[0], batch)
+        if alone is None and _chain_takes(chain, ops[0], batch):
+            chain.append(ops[0])
+        elif can_wait:
+            waiting.append(alone or _chain_stage(ops, batch))
+        else:
+            end_chain()
+            if alone:
+                stages.append(alone)
+            else:
+                chain.append(ops[0])
+    end_chain()
+    return stages
+
+
+def _wanted_pieces(ops: list[Op]) -> int:
+    return _power_of_two(min(sum(op.cost for op in ops) // PIECE_CYCLES, MAX_PIECES))
+
+
+def _possible_groups(ops: list[Op], batch: int) -> int:
+    return _power_of_two(batch // max(op.grain for op in ops))
+
+
+def _power_of_two(limit: float) -> int:
+    return 1 << (max(int(limit), 1).bit_length() - 1)
+
+
+def _chain_takes(chain: list[Op], op: Op, batch: int) -> bool:
+    """Whether `op` can join without either side losing parallelism that it needs."""
+    together = _possible_groups([*chain, op], batch)
+    return not chain or all(
+        together >= min(_possible_groups(side, batch), _wanted_pieces(side), ENOUGH_GROUPS)
+        for side in (chain, [op])
+    )
+
+
+def _chain_stage(ops: list[Op], batch: int) -> Stage:
+    groups = min(_possible_groups(ops, batch), _wanted_pieces(ops))
+    touched = max(sum(tensor.size for tensor in set(op.tensors)) for op in ops)
+    slice_size = max(_power_of_two(SLICE_REALS // touched), *(op.grain for op in ops))
+    stage = Stage(ops, groups, min(slice_size, batch), chained=True)
+    if stage.fixed:
+        stage.slice_size = min(slice_size, -(-batch // groups))
+    return stage
+
+
+def _shared_stage(op: Op, batch: int) -> Stage | None:
+    """A stage for `op` alone, if the batch has too few samples to share its work out."""
+    wanted, groups = _wanted_pieces([op]), _possible_groups([op], batch)
+    if groups >= min(wanted, ENOUGH_GROUPS):
+        return None
+    parts = _power_of_two(min(wanted // groups, op.max_parts))
+    blocks = _power_of_two(min(wanted // (groups * parts), op.max_blocks))
+    return Stage([op], groups, batch, parts, blocks) if parts * blocks > 1 else None

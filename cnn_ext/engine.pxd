@@ -1,0 +1,79 @@
+ctypedef Py_ssize_t Index
+
+# An array of the caller's, as [sample][channel][row][column] with steps in elements.
+cdef struct Port:
+    char* data
+    bint pixels  # uint8, divided by 255 when read; else reals, or int64 labels
+    Index steps[4]
+
+# One call of an operation: some samples, and a share of the work on them.
+cdef struct Job:
+    Index first, count   # the samples
+    Index part, parts    # a share of their rows or outputs
+    Index block, blocks  # a share of the weights, for a weight gradient
+    Index group          # with `part`, names the partial sums that this job owns
+    bint fresh           # those sums hold nothing yet
+    Index thread
+    const Port* ports
+
+cdef struct Span:
+    Index start, stop
+
+cdef struct Stage:
+    Index first_op, stop_op
+    Index groups, parts, blocks, slice_size
+    bint fixed  # it keeps partial sums, so its split must not follow the thread count
+    bint python
+    double cost
+
+
+cdef class Tensor:
+    cdef readonly Index count, height, width, channels, pitch, size
+    cdef readonly bint local
+    cdef char* data
+    cdef Index thread_step
+    cdef readonly object memory
+
+
+cdef class Op:
+    cdef public str label
+    cdef public double flops
+    cdef readonly tuple tensors
+    cdef readonly Tensor scratch, sums
+    cdef readonly double cost
+    cdef readonly Index grain, max_parts, max_blocks
+    cdef readonly bint whole
+
+    cdef void run(self, const Job* job) noexcept nogil
+
+
+cdef class Program:
+    cdef readonly list ops
+    cdef readonly Index capacity, stage_count
+    cdef readonly int max_threads
+    cdef void** table
+    cdef Stage* stages
+    cdef double* seconds
+
+    cdef void execute(self, Index start, Index stop, const Port* ports, Index samples,
+                      int threads) noexcept nogil
+    cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
+                        Index threads) noexcept nogil
+    cdef void run_pieces(self, const Stage* stage, Job job, Index groups, Span pieces,
+                         Index samples) noexcept nogil
+
+
+cdef int team_size() noexcept nogil
+
+
+cdef inline Span share(Index total, Index part, Index parts) noexcept nogil:
+    """The `part`-th of `parts` nearly equal runs of range(total)."""
+    cdef Span span
+    span.start, span.stop = 0, total
+    if parts > 1:
+        span.start, span.stop = total * part // parts, total * (part + 1) // parts
+    return span
+
+
+cdef inline Index ceil_div(Index a, Index b) noexcept nogil:
+    return (a + b - 1) // b

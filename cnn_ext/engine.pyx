@@ -1,0 +1,263 @@
+"""Runs a planned list of operations on a team of threads, without the GIL."""
+
+from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cython.parallel cimport prange
+from libc.stdint cimport uint64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+
+cdef extern from "host.h" nogil:
+    bint HAS_OPENMP
+    const char* BUILD_FLAGS "CNN_BUILD_FLAGS"
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    bint cpu_has_avx2()
+    bint cpu_has_avx512()
+    uint64_t enter_kernel_mode()
+    void restore_mode(uint64_t mode)
+
+cdef enum:
+    MAX_PORTS = 3
+    CYCLES_BETWEEN_SIGNALS = 200_000_000
+
+openmp = HAS_OPENMP
+build_flags = BUILD_FLAGS.decode()
+
+cdef int thread_limit = 1
+cdef int untouched_openmp_limit = 0
+
+
+def cpu_supports(str name):
+    return {"baseline": True, "avx2": cpu_has_avx2(), "avx512": cpu_has_avx512()}[name]
+
+
+def count_cpus():
+    """Those that this process may run on."""
+    return omp_get_num_procs()
+
+
+def set_threads(int limit, int openmp_default):
+    global thread_limit, untouched_openmp_limit
+    thread_limit, untouched_openmp_limit = limit, openmp_default
+
+
+def get_threads():
+    return team_size()
+
+
+cdef int team_size() noexcept nogil:
+    # threadpoolctl and its like work by changing OpenMP's own limit.
+    cdef int limit = omp_get_max_threads()
+    if HAS_OPENMP and limit == untouched_openmp_limit:
+        return thread_limit
+    return min(thread_limit, limit)
+
+
+cdef class Tensor:
+    """`count` samples of [height][width][pitch] reals, of which `channels` in a pixel matter.
+
+    The padding lanes may hold anything, and a vector's worth past the end may be read. A local
+    tensor holds one slice of the batch for each thread instead of the whole batch.
+    """
+
+    def __init__(self, count, channels, height=1, width=1, pitch=None):
+        pitch = channels if pitch is None else pitch
+        if max(count, 1) * height * width * pitch >= 2**48:
+            raise MemoryError(f"cannot hold {count} × {channels} × {height} × {width} values")
+        self.count, self.channels, self.height, self.width = count, channels, height, width
+        self.pitch, self.size = pitch, height * width * pitch
+
+    def bind(self, unsigned char[::1] memory, Index count, Index thread_step=0):
+        """Place `count` samples in `memory`; with a `thread_step`, once for each thread."""
+        self.memory, self.data, self.count = memory, <char*>&memory[0], count
+        self.local, self.thread_step = thread_step > 0, thread_step
+
+
+cdef class Op:
+    """A kernel bound to its tensors. The attributes tell the scheduler how it may be split.
+
+    tensors     all that it reads or writes, sample by sample
+    scratch     room for one thread's temporaries
+    sums        partial sums, one set for each (group, part)
+    cost        an estimate of the CPU cycles for the whole batch
+    grain       the fewest samples that a job handles efficiently
+    max_parts   how far the work on a group of samples can be shared out
+    max_blocks  how far its weights can be shared out
+    whole       it does not work sample by sample, and is split by parts alone
+    """
+
+    def __cinit__(self):
+        self.label, self.tensors = "", ()
+        self.grain = self.max_parts = self.max_blocks = 1
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        pass
+
+
+cdef class PythonOp(Op):
+    """Calls `function(samples)` with the GIL, between two stages."""
+
+    cdef readonly object function
+
+    def __init__(self, function, tuple tensors=()):
+        self.function, self.tensors, self.whole = function, tensors, True
+
+
+cdef class Program:
+    """Stages in order. Within a stage, each thread takes its samples through every operation."""
+
+    def __init__(self, list stages, Index capacity, int max_threads):
+        cdef Stage* stage
+        cdef Index i
+        self.ops = [op for planned in stages for op in planned.ops]
+        self.capacity, self.max_threads = capacity, max_threads
+        self.table = <void**>PyMem_Calloc(len(self.ops) + 1, sizeof(void*))
+        self.stages = <Stage*>PyMem_Calloc(len(stages) + 1, sizeof(Stage))
+        if not self.table or not self.stages:
+            raise MemoryError
+        for i, op in enumerate(self.ops):
+            self.table[i] = <void*><Op?>op
+        i = 0
+        for planned in stages:
+            stage = &self.stages[self.stage_count]
+            stage.first_op, stage.stop_op = i, i + len(planned.ops)
+            stage.groups, stage.parts, stage.blocks = planned.groups, planned.parts, planned.blocks
+            stage.slice_size, stage.cost = planned.slice_size, planned.cost
+            stage.fixed = planned.fixed
+            stage.python = isinstance(planned.ops[0], PythonOp)
+            i = stage.stop_op
+            self.stage_count += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.table)
+        PyMem_Free(self.stages)
+        PyMem_Free(self.seconds)
+
+    def run(self, Index samples, *arrays):
+        """Run on `samples` samples. The caller vouches for the arrays' shapes and types."""
+        cdef Py_buffer views[MAX_PORTS]
+        cdef Port ports[MAX_PORTS]
+        cdef Index held = 0, start = 0, stop
+        cdef double cost
+        cdef int threads = team_size()
+        if not 0 < samples <= self.capacity or len(arrays) > MAX_PORTS:
+            raise ValueError(f"this program takes 1 to {self.capacity} samples, not {samples}")
+        try:
+            for array in arrays:
+                PyObject_GetBuffer(array, &views[held], PyBUF_RECORDS_RO)
+                ports[held] = port_of(&views[held])
+                held += 1
+            while start < self.stage_count:
+                if self.stages[start].python:
+                    self.ops[self.stages[start].first_op].function(samples)
+                    start += 1
+                    continue
+                stop, cost = start, 0
+                while stop < self.stage_count and not self.stages[stop].python:
+                    cost += self.stages[stop].cost
+                    stop += 1
+                    if cost > CYCLES_BETWEEN_SIGNALS:
+                        break
+                with nogil:
+                    self.execute(start, stop, ports, samples, threads)
+                start = stop
+                if start < self.stage_count:
+                    PyErr_CheckSignals()
+        finally:
+            while held:
+                held -= 1
+                PyBuffer_Release(&views[held])
+
+    def start_timing(self):
+        PyMem_Free(self.seconds)
+        self.seconds = <double*>PyMem_Calloc(len(self.ops) + 1, sizeof(double))
+
+    def stop_timing(self):
+        """The seconds since `start_timing` that the first thread spent on each operation."""
+        seconds = [self.seconds[i] for i in range(len(self.ops))] if self.seconds else []
+        PyMem_Free(self.seconds)
+        self.seconds = NULL
+        return seconds
+
+    cdef void execute(self, Index start, Index stop, const Port* ports, Index samples,
+                      int threads) noexcept nogil:
+        cdef Index i
+        cdef uint64_t mode = enter_kernel_mode()
+        for i in range(start, stop):
+            self.run_stage(&self.stages[i], ports, samples, min(threads, self.max_threads))
+        restore_mode(mode)
+
+    cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
+                        Index threads) noexcept nogil:
+        cdef Job job
+        cdef Index groups = min(stage.groups, samples), pieces, thread
+        cdef uint64_t mode
+        job.ports, job.parts, job.blocks, job.thread = ports, stage.parts, stage.blocks, 0
+        if not stage.fixed:
+            # Every result has one author whatever the split, so one piece a thread is enough.
+            pieces = min(groups * stage.parts, threads)
+            groups = pieces if stage.parts == 1 else gcd(gcd(stage.groups, samples), pieces)
+            job.parts = pieces // groups
+        pieces = groups * job.parts * job.blocks
+        if threads == 1 or pieces == 1:
+            self.run_pieces(stage, job, groups, share(pieces, 0, 1), samples)
+            return
+        # The team keeps its size: OpenMP ends the threads that a smaller one leaves out.
+        for thread in prange(threads, num_threads=threads, schedule="static"):
+            if thread < pieces:
+                mode = enter_kernel_mode()
+                self.run_pieces(stage, on_thread(job, thread), groups,
+                                share(pieces, thread, min(threads, pieces)), samples)
+                restore_mode(mode)
+
+    cdef void run_pieces(self, const Stage* stage, Job job, Index groups, Span pieces,
+                         Index samples) noexcept nogil:
+        cdef Index piece, slices, cut, i
+        cdef Span group, chunk
+        cdef bint timed = self.seconds != NULL and job.thread == 0
+        cdef double started = now() if timed else 0, ended
+        for piece in range(pieces.start, pieces.stop):
+            job.block = piece % job.blocks
+            job.part = piece // job.blocks % job.parts
+            job.group = piece // (job.blocks * job.parts)
+            group = share(samples, job.group, groups)
+            slices = ceil_div(group.stop - group.start, stage.slice_size)
+            for cut in range(slices):
+                chunk = share(group.stop - group.start, cut, slices)
+                job.first, job.count = group.start + chunk.start, chunk.stop - chunk.start
+                job.fresh = cut == 0
+                for i in range(stage.first_op, stage.stop_op):
+                    (<Op>self.table[i]).run(&job)
+                    if timed:
+                        ended = now()
+                        self.seconds[i] += ended - started
+                        started = ended
+
+
+cdef inline Job on_thread(Job job, Index thread) noexcept nogil:
+    job.thread = thread
+    return job
+
+
+cdef Port port_of(const Py_buffer* view) noexcept:
+    cdef Port port
+    cdef int axis
+    port.data = <char*>view.buf
+    port.pixels = view.itemsize == 1
+    for axis in range(4):
+        port.steps[axis] = view.strides[axis] // view.itemsize if axis < view.ndim else 0
+    return port
+
+
+cdef Index gcd(Index a, Index b) noexcept nogil:
+    while b:
+        a, b = b, a % b
+    return a
+
+
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + time.tv_nsec * 1e-9

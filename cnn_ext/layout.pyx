@@ -1,0 +1,175 @@
+# Copies between the caller's NCHW arrays and the kernels' [row][column][channel] tensors.
+
+from libc.string cimport memcpy
+
+from cnn_ext.engine cimport Index, Job, Op, Port, Span, Tensor, ceil_div, share
+from cnn_ext.simd cimport LANES, at, interleave, load, real, store, vec
+
+# Where a matrix lies: element (i, j) is at data[i * i_step + j * j_step].
+cdef struct Grid:
+    real* data
+    Index i_step, j_step
+
+
+cdef inline Grid grid(const real* data, Index i_step, Index j_step) noexcept nogil:
+    cdef Grid result
+    result.data, result.i_step, result.j_step = <real*>data, i_step, j_step
+    return result
+
+
+cdef inline void swap_runs(vec* rows, int run) noexcept nogil:
+    cdef vec even
+    cdef int i
+    for i in range(LANES):
+        if run < LANES and not i & run:
+            even = interleave(rows[i], rows[i + run], run, 0)
+            rows[i + run] = interleave(rows[i], rows[i + run], run, 1)
+            rows[i] = even
+
+
+cdef inline void transpose_square(const real* source, Index source_step, real* target,
+                                  Index target_step) noexcept nogil:
+    cdef vec rows[LANES]
+    cdef int i
+    for i in range(LANES):
+        rows[i] = load(source + i * source_step)
+    swap_runs(rows, 1)
+    swap_runs(rows, 2)
+    swap_runs(rows, 4)
+    swap_runs(rows, 8)
+    for i in range(LANES):
+        store(target + i * target_step, rows[i])
+
+
+cdef void transpose(const real* source, Index source_step, real* target, Index target_step,
+                    Index rows, Index columns) noexcept nogil:
+    """target[j][i] = source[i][j], both at least a vector long. Edge squares overlap."""
+    cdef Index down = ceil_div(rows, LANES), across = ceil_div(columns, LANES)
+    cdef Index first_row, first_column, a, b, i, j
+    # Patches of 8 by 8 squares use up whole cache lines on both sides.
+    for first_row in range(0, down, 8):
+        for first_column in range(0, across, 8):
+            for a in range(first_row, min(first_row + 8, down)):
+                i = min(a * LANES, rows - LANES)
+                for b in range(first_column, min(first_column + 8, across)):
+                    j = min(b * LANES, columns - LANES)
+                    transpose_square(source + i * source_step + j, source_step,
+                                     target + j * target_step + i, target_step)
+
+
+cdef inline void copy_reals(real* target, const real* source, Index count) noexcept nogil:
+    cdef Index i
+    if LANES <= count <= 32 * LANES:  # too short to be worth a call
+        for i in range(count // LANES):
+            store(target + i * LANES, load(source + i * LANES))
+        store(target + count - LANES, load(source + count - LANES))
+    else:
+        memcpy(target, source, count * sizeof(real))
+
+
+cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nogil:
+    """Copy a matrix between any two layouts, touching nothing outside it."""
+    cdef Index i, j
+    cdef bint square = rows >= LANES and columns >= LANES
+    if source.j_step == 1 and target.j_step == 1 and columns > 1:
+        if source.i_step == columns and target.i_step == columns:
+            rows, columns = 1, rows * columns
+        for i in range(rows):
+            copy_reals(target.data + i * target.i_step, source.data + i * source.i_step, columns)
+    elif source.i_step == 1 and target.i_step == 1 and rows > 1:
+        move(grid(source.data, source.j_step, 1), grid(target.data, target.j_step, 1),
+             columns, rows)
+    elif square and source.j_step == 1 and target.i_step == 1:
+        transpose(source.data, source.i_step, target.data, target.j_step, rows, columns)
+    elif square and source.i_step == 1 and target.j_step == 1:
+        transpose(source.data, source.j_step, target.data, target.i_step, columns, rows)
+    elif rows > columns:
+        move(grid(source.data, source.j_step, source.i_step),
+             grid(target.data, target.j_step, target.i_step), columns, rows)
+    else:
+        for i in range(rows):
+            for j in range(columns):
+                target.data[i * target.i_step + j * target.j_step] = (
+                    source.data[i * source.i_step + j * source.j_step])
+
+
+cdef void scale_pixels(const unsigned char* source, Index source_step, real* target,
+                       Index target_step, Index count) noexcept nogil:
+    cdef Index i
+    if source_step == 1 and target_step == 1:  # the compiler vectorises this case
+        for i in range(count):
+            target[i] = <real>source[i] / <real>255
+    else:
+        for i in range(count):
+            target[i * target_step] = <real>source[i * source_step] / <real>255
+
+
+cdef class Transfer(Op):
+    """Fills a tensor from one of the caller's arrays or, with `outward`, the array from it."""
+
+    cdef Tensor tensor
+    cdef Index port
+    cdef bint outward
+
+    def __init__(self, Tensor tensor, Index port, bint outward):
+        self.tensor, self.port, self.outward = tensor, port, outward
+        self.tensors = (tensor,)
+        self.cost = 0.5 * tensor.count * tensor.size
+        self.max_parts = max(tensor.height, tensor.channels // 1024)
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef const Port* port = &job.ports[self.port]
+        cdef Index height = self.tensor.height, width = self.tensor.width
+        cdef Index pitch = self.tensor.pitch, n, row, c, offset
+        cdef Span rows = share(height, job.part, job.parts if height > 1 else 1)
+        cdef Span channels = share(self.tensor.channels, job.part, 1 if height > 1 else job.parts)
+        cdef Index depth = channels.stop - channels.start
+        cdef Index pixel_step = port.steps[3] if width > 1 else port.steps[2]
+        cdef Index runs = rows.stop - rows.start, run = width
+        cdef Grid inner, outer
+        if port.steps[2] == width * pixel_step:  # the rows follow each other without a gap
+            runs, run = 1, runs * width
+        for n in range(job.count):
+            for row in range(rows.start, rows.start + runs):
+                offset = ((job.first + n) * port.steps[0] + channels.start * port.steps[1]
+                          + row * port.steps[2])
+                inner = grid(at(self.tensor, job) + n * self.tensor.size + row * width * pitch
+                             + channels.start, pitch, 1)
+                if not port.pixels:
+                    outer = grid(<real*>port.data + offset, pixel_step, port.steps[1])
+                    if self.outward:
+                        move(inner, outer, run, depth)
+                    else:
+                        move(outer, inner, run, depth)
+                elif run == 1:
+                    scale_pixels(<unsigned char*>port.data + offset, port.steps[1], inner.data, 1,
+                                 depth)
+                else:
+                    for c in range(depth):
+                        scale_pixels(<unsigned char*>port.data + offset + c * port.steps[1],
+                                     pixel_step, inner.data + c, pitch, run)
+
+
+cdef class Flatten(Op):
+    """Lays an image out as one row in CHW order or, `backward`, the row as an image."""
+
+    cdef Tensor image, row
+    cdef bint backward
+
+    def __init__(self, Tensor image, Tensor row, bint backward):
+        self.image, self.row, self.backward = image, row, backward
+        self.tensors = (image, row)
+        self.cost = 0.4 * row.count * row.size
+        self.max_parts = max(1, image.height * image.width // 64)
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Index pixels = self.image.height * self.image.width, pitch = self.image.pitch, n
+        cdef Span mine = share(pixels, job.part, job.parts)
+        cdef Grid image, row
+        for n in range(job.count):
+            image = grid(at(self.image, job) + n * self.image.size + mine.start * pitch, pitch, 1)
+            row = grid(at(self.row, job) + n * self.row.size + mine.start, 1, pixels)
+            if self.backward:
+                move(row, image, mine.stop - mine.start, self.image.channels)
+            else:
+                move(image, row, mine.stop - mine.start, self.image.channels)

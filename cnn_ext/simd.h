@@ -1,0 +1,121 @@
+/* Vector primitives over GCC/Clang vector extensions. The only code that knows the target. */
+#ifndef CNN_SIMD_H
+#define CNN_SIMD_H
+
+#include <stdint.h>
+#include <string.h>
+
+#define PRIMITIVE static inline __attribute__((always_inline, unused))
+
+#ifdef CNN_FLOAT64
+typedef double real;
+typedef int64_t real_bits;
+#define MANTISSA_BITS 52
+#define EXPONENT_BIAS 1023
+#else
+typedef float real;
+typedef int32_t real_bits;
+#define MANTISSA_BITS 23
+#define EXPONENT_BIAS 127
+#endif
+
+/* LANES reals make a vector; a register tile is up to TILE_VECTORS of them wide. */
+enum { LANES = CNN_VECTOR_BYTES / sizeof(real), WIDE_LANES = CNN_VECTOR_BYTES / sizeof(double) };
+#if CNN_VECTOR_BYTES == 64 || defined(__aarch64__) /* 32 registers */
+enum { TILE_VECTORS = 4 };
+#else
+enum { TILE_VECTORS = 2 };
+#endif
+
+typedef real vec __attribute__((vector_size(CNN_VECTOR_BYTES)));
+typedef real_bits mask __attribute__((vector_size(CNN_VECTOR_BYTES)));
+typedef double wide __attribute__((vector_size(CNN_VECTOR_BYTES)));
+typedef uint32_t words __attribute__((vector_size(LANES * 4)));
+typedef int32_t signed_words __attribute__((vector_size(LANES * 4)));
+typedef real narrow __attribute__((vector_size(WIDE_LANES * sizeof(real))));
+/* Stores through these types alias reals only, so sizes and pointers stay in registers. */
+typedef vec loose_vec __attribute__((aligned(sizeof(real))));
+typedef narrow loose_narrow __attribute__((aligned(sizeof(real))));
+typedef wide loose_wide __attribute__((aligned(sizeof(double))));
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#define FUSED(a, b, c) _mm512_fmadd_ps(a, b, c)
+#define ROOT(a) _mm512_sqrt_ps(a)
+#define WIDEN(a) _mm512_cvtps_pd(a)
+#elif defined(__FMA__) && CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64)
+#include <immintrin.h>
+#define FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define ROOT(a) _mm256_sqrt_ps(a)
+#define WIDEN(a) _mm256_cvtps_pd(a)
+#elif defined(__aarch64__) && CNN_VECTOR_BYTES == 16
+#include <arm_neon.h>
+#define FUSED(a, b, c) vfmaq_f32(c, a, b)
+#define ROOT(a) vsqrtq_f32(a)
+#define WIDEN(a) vcvt_f64_f32(a)
+#else
+#define FUSED(a, b, c) (a * b + c)
+#define WIDEN(a) __builtin_convertvector(a, wide)
+#endif
+
+PRIMITIVE vec load(const real *from) { return *(const loose_vec *)from; }
+PRIMITIVE void store(real *to, vec value) { *(loose_vec *)to = value; }
+PRIMITIVE vec splat(real value) { return value - (vec){0}; }
+PRIMITIVE vec vfma(vec a, vec b, vec c) { return FUSED(a, b, c); }
+PRIMITIVE real lane(vec value, int index) { return value[index]; }
+
+PRIMITIVE vec vsqrt(vec value) {
+#ifdef ROOT
+    return ROOT(value);
+#else
+    for (int i = 0; i < LANES; i++) value[i] = __builtin_sqrt(value[i]);
+    return value;
+#endif
+}
+
+PRIMITIVE mask less(vec a, vec b) { return (mask)(a < b); }
+PRIMITIVE mask at_most(vec a, vec b) { return (mask)(a <= b); }
+PRIMITIVE mask equal(vec a, vec b) { return (mask)(a == b); }
+PRIMITIVE vec vselect(mask where, vec yes, vec no) {
+#if defined(__AVX2__) && CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64)
+    if (!__builtin_constant_p(yes[0]) && !__builtin_constant_p(no[0]))
+        return _mm256_blendv_ps(no, yes, (vec)where);
+#endif
+    return (vec)((where & (mask)yes) | (~where & (mask)no));
+}
+
+/* Two to the power of each lane, which must hold a whole number within the exponent's range. */
+PRIMITIVE vec power_of_two(vec exponent) {
+    vec low_bits = exponent + (real)((real_bits)1 << MANTISSA_BITS) + (real)EXPONENT_BIAS;
+    return (vec)(((mask)low_bits & (2 * EXPONENT_BIAS + 1)) << MANTISSA_BITS);
+}
+
+/* first, first + 1, ... */
+PRIMITIVE words count_from(uint32_t first) {
+    static const uint32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    words value;
+    memcpy(&value, indices, sizeof value);
+    return value + first;
+}
+PRIMITIVE vec to_reals(words value) { return __builtin_convertvector((signed_words)value, vec); }
+
+/* Cut a and b into runs of `run` lanes: their even runs in turn or, with `odd`, their odd runs. */
+PRIMITIVE vec interleave(vec a, vec b, int run, int odd) {
+#ifdef __clang__
+    vec result;
+#pragma unroll
+    for (int i = 0; i < LANES; i++) result[i] = (i & run ? b : a)[(i & ~run) + odd * run];
+    return result;
+#else
+    mask i = __builtin_convertvector(count_from(0), mask);
+    return __builtin_shuffle(a, b, (i & ~run) + odd * run + (((i & run) != 0) & (int)LANES));
+#endif
+}
+
+/* Vectors of doubles, for sums that must neither cancel nor overflow. */
+PRIMITIVE wide load_widened(const real *from) { return WIDEN(*(const loose_narrow *)from); }
+PRIMITIVE wide load_wide(const double *from) { return *(const loose_wide *)from; }
+PRIMITIVE void store_wide(double *to, wide value) { *(loose_wide *)to = value; }
+PRIMITIVE wide splat_wide(double value) { return value - (wide){0}; }
+
+#endif

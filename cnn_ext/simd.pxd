@@ -1,0 +1,81 @@
+# Vector types are declared as scalars so that Cython passes +, -, * and / through to C.
+
+from cnn_ext.engine cimport Index, Job, Tensor
+
+
+cdef extern from "simd.h" nogil:
+    ctypedef float real  # double in the float64 build
+    ctypedef float vec
+    ctypedef double wide
+    ctypedef int mask
+    ctypedef unsigned int words
+
+    enum:
+        LANES
+        WIDE_LANES
+        TILE_VECTORS
+
+    vec load(const real* source)
+    void store(real* target, vec value)
+    vec splat(real value)
+    vec vfma(vec a, vec b, vec c)
+    vec vsqrt(vec value)
+    real lane(vec value, int index)
+    mask less(vec a, vec b)
+    mask at_most(vec a, vec b)
+    mask equal(vec a, vec b)
+    vec vselect(mask where, vec yes, vec no)
+    vec power_of_two(vec exponent)
+    words count_from(unsigned int first)
+    vec to_reals(words value)
+    vec interleave(vec a, vec b, int run, int odd)
+    wide load_widened(const real* source)
+    wide load_wide(const double* source)
+    void store_wide(double* target, wide value)
+    wide splat_wide(double value)
+
+
+cdef inline real* at(Tensor tensor, const Job* job) noexcept nogil:
+    """The job's first sample of a tensor."""
+    if tensor.local:
+        return <real*>(tensor.data + job.thread * tensor.thread_step)
+    return <real*>tensor.data + job.first * tensor.size
+
+
+cdef inline real* sums_at(Tensor sums, const Job* job) noexcept nogil:
+    """The partial sums that belong to this job."""
+    return <real*>sums.data + (job.group * job.parts + job.part) * sums.size
+
+
+cdef inline Index vectors_in(Index reals) noexcept nogil:
+    return (reals + LANES - 1) // LANES
+
+
+cdef inline Index whole_vectors(Index reals) noexcept nogil:
+    return vectors_in(reals) * LANES
+
+
+cdef inline mask first_lanes(Index count) noexcept nogil:
+    return less(to_reals(count_from(0)), splat(<real>count))
+
+
+cdef inline vec relu(vec x) noexcept nogil:
+    return vselect(less(x, splat(0)), splat(0), x)  # keeps NaN
+
+
+cdef inline vec relu_gradient(vec y, vec dy) noexcept nogil:
+    return vselect(at_most(y, splat(0)), splat(0), dy)
+
+
+cdef inline vec fold(vec a, vec b, int run) noexcept nogil:
+    return interleave(a, b, run, 0) + interleave(a, b, run, 1)
+
+
+cdef inline vec sum_each(vec a, vec b, vec c, vec d) noexcept nogil:
+    """The sums of four vectors' lanes, in lanes 0 to 3."""
+    cdef vec total = fold(fold(a, b, 1), fold(c, d, 1), 2)
+    if LANES > 4:
+        total = fold(total, total, 4)
+    if LANES > 8:
+        total = fold(total, total, 8)
+    return total
