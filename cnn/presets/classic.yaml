@@ -1,0 +1,16 @@
+# The textbook network: two rounds of convolution and pooling.
+model:
+  - Conv2d: {out_channels: 8, kernel_size: 3, padding: 1}
+  - ReLU
+  - MaxPool2d: {kernel_size: 2}
+  - Conv2d: {out_channels: 16, kernel_size: 3, padding: 1}
+  - ReLU
+  - MaxPool2d: {kernel_size: 2}
+  - Flatten
+  - Linear: {out_features: classes}
+optimizer: {SGD: {lr: 0.01, momentum: 0.9, weight_decay: 1e-4}}
+schedule: {Cosine: {final_lr: 1e-4}}
+augment: [{Shift: {pixels: 2}}]
+epochs: 10
+min_steps: 1000
+batch_size: 64

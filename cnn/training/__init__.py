@@ -1,0 +1,1 @@
+"""The parts of `Trainer.fit` and of the training commands."""

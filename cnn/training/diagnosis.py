@@ -1,0 +1,103 @@
+"""Names what went wrong in a run, with the remedy. A healthy run yields nothing."""
+
+import math
+
+import numpy as np
+
+from cnn.arrays import Array
+from cnn.training.history import History
+from cnn.training.task import Task
+
+PARTS = 10  # the loss curve is judged by the means of this many parts
+
+
+class DivergenceError(ValueError, FloatingPointError):
+    """The loss or the weights stopped being finite."""
+
+
+def divergence_cause(task: Task, lr: float, steps_done: int) -> str:
+    """The likeliest reason for a loss that is not finite."""
+    low, high = task.input_range
+    targets = task.training.targets
+    if targets.dtype.kind == "f" and not np.isfinite([targets.min(), targets.max()]).all():
+        return "the targets hold NaN or infinite values: remove those samples"
+    if max(-low, high) > 30:
+        return f"the inputs run from {low:g} to {high:g}: scale them to about 1, or pass uint8"
+    if steps_done == 0:
+        return "no update was made yet, so check the starting weights and your own layers or loss"
+    return f"the learning rate {lr:g} is likely too high: try {lr / 10:g}"
+
+
+def diagnose(history: History, task: Task, lr: float) -> list[str]:
+    """What is wrong with the run so far, the root cause first."""
+    losses = history.curve.points()[1]
+    if len(losses) < 2 * PARTS:
+        return []
+    parts = np.array([part.mean() for part in np.array_split(losses, PARTS)])
+    # How far chance alone moves the mean of a part.
+    noise = 4 / math.sqrt(sum(history.curve.samples) / PARTS)
+    problem = _stuck_at_chance(history, task, parts, lr) or _unstable(parts, noise, lr)
+    problem = problem or _overfitting(history, task) or _underfitting(history, task, parts)
+    return [problem] if problem else []
+
+
+def _class_shares(task: Task) -> Array:
+    counts = np.bincount(task.training.labels)
+    return np.asarray(counts[counts > 0] / counts.sum())
+
+
+def _stuck_at_chance(history: History, task: Task, parts: Array, lr: float) -> str | None:
+    if not history.accuracy or len(shares := _class_shares(task)) < 2:
+        return None
+    # Guessing by the classes' frequencies reaches their entropy: ln(classes) if they are even.
+    entropy, classes = -float(shares @ np.log(shares)), task.output_shape[0]
+    level = parts[-2:].mean()
+    guessing = 1 - history.accuracy[-1] > 0.85 * (1 - shares.max())
+    if not (guessing and 0.97 * entropy < level < 1.05 * math.log(classes)):
+        return None
+    return (
+        f"The loss is stuck at {level:.2f}, no better than guessing (ln {classes} = "
+        f"{math.log(classes):.2f}). Try a learning rate of {lr / 10:g}, since a high one kills "
+        f"ReLUs, or else {lr * 10:g}; and check that the labels belong to the images."
+    )
+
+
+def _unstable(parts: Array, noise: float, lr: float) -> str | None:
+    scale = abs(parts[0])
+    lowest = np.minimum.accumulate(parts)
+    margin = (0.1 + noise) * scale + 0.25 * np.abs(lowest)
+    remedy = f"Lower the learning rate to {lr / 10:g}, or use a larger batch or clip_norm."
+    if parts[-2:].min() > lowest[-1] + margin[-1]:
+        return f"The loss rose from {lowest[-1]:.3g} to {parts[-1]:.3g}. {remedy}"
+    jumps = np.diff(parts) > 0.5 * margin[1:]
+    if jumps.sum() >= 2:
+        return f"The loss swings between {parts[1:].min():.3g} and {parts[1:].max():.3g}. {remedy}"
+    return None
+
+
+def _overfitting(history: History, task: Task) -> str | None:
+    if not history.accuracy or task.validation is None:
+        return None
+    training, validation = history.accuracy[-1], history.validation_accuracy[-1]
+    standard_error = math.sqrt(validation * (1 - validation) / len(task.validation))
+    if training - validation <= max(0.05, 2 * standard_error):
+        return None
+    return (
+        f"Training accuracy, {training:.1%}, is well above validation accuracy, {validation:.1%}: "
+        "the model overfits. Add data, augmentation, dropout or weight decay, or use a smaller one."
+    )
+
+
+def _underfitting(history: History, task: Task, parts: Array) -> str | None:
+    if not history.accuracy:
+        return None
+    guessing = _class_shares(task).max()
+    accuracy = max(history.accuracy[-1:] + history.validation_accuracy[-1:])
+    still_falling = parts[-2:].mean() < 0.9 * parts[4:6].mean()
+    if still_falling or accuracy >= guessing + 0.6 * (1 - guessing):
+        return None
+    which = "Training and validation accuracy are both" if task.validation else "Accuracy is"
+    return (
+        f"{which} stuck low, at {accuracy:.1%} or less: the model underfits. Use a larger "
+        "one, more epochs, another learning rate, or less augmentation and weight decay."
+    )

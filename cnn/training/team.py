@@ -1,0 +1,45 @@
+"""The processes that train one model. `Team` is a single one; `MpiTeam` shares out the work."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from cnn.arrays import Array
+from cnn.losses import Loss
+from cnn.model import Sequential
+from cnn.optim import Optimizer
+from cnn.step import Stepper
+from cnn.training.folder import RunFolder
+
+T = TypeVar("T")
+
+
+class Team:
+    """One process, which does all of everything."""
+
+    rank = 0
+    size = 1
+
+    def stepper(self, model: Sequential, optimizer: Optimizer, loss: Loss) -> Any:
+        """Something like `Stepper`, whose loss and `correct` add up over the team."""
+        return Stepper(model, optimizer, loss)
+
+    def total(self, values: Array) -> Array:
+        """The sum of every member's `values`."""
+        return values
+
+    def share_statistics(self, model: Sequential) -> None:
+        """Give every member the same batch-norm statistics."""
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Have rank 0 alone do `work`; everyone gets its result or its error."""
+        return work()
+
+    def open_folder(
+        self, stack: ExitStack, path: str | os.PathLike[str], resume: bool
+    ) -> RunFolder | None:
+        """The locked folder on rank 0, until `stack` closes, and None on the others."""
+        opened = []
+        self.from_leader(lambda: opened.append(stack.enter_context(RunFolder(path, resume))))
+        return opened[0] if opened else None
