@@ -19,7 +19,7 @@ class Parameter:
         self, value: Array, learned: bool = True, convolution: bool = False, stored: bool = True
     ) -> None:
         self.learned, self.convolution, self.stored = learned, convolution, stored
-        self.shape = value.shape
+        self.shape: tuple[int, ...] = value.shape
         shape = value.transpose(2, 3, 1, 0).shape if convolution else value.shape or (1,)
         self.row_length = shape[-1]
         row = -(-shape[-1] // ROW_MULTIPLE) * ROW_MULTIPLE

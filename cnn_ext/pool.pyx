@@ -214,7 +214,8 @@ cdef class AvgPoolForward(Pool):
                     for i in range(down.start, down.stop):
                         of_row = splat(0)
                         for j in range(across.start, across.stop):
-                            of_row = vfma(load(x + i * line + j * pitch + v * LANES), weight, of_row)
+                            of_row = vfma(load(x + i * line + j * pitch + v * LANES), weight,
+                                          of_row)
                         total = total + of_row
                     store(y, total)
                     y += LANES

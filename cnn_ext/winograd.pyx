@@ -297,7 +297,8 @@ cdef class WinogradWeightGradient(Tiled):
         cdef Span mine = share(self.max_blocks, job.block, job.blocks), inputs, outputs
         cdef Index across = ceil_div(self.target.pitch, self.outputs), block
         for block in range(mine.start, mine.stop):
-            inputs.start, outputs.start = block // across * self.inputs, block % across * self.outputs
+            inputs.start = block // across * self.inputs
+            outputs.start = block % across * self.outputs
             inputs.stop = min(inputs.start + self.inputs, self.source.pitch)
             outputs.stop = min(outputs.start + self.outputs, self.target.pitch)
             self.run_block(job, inputs, outputs)

@@ -64,10 +64,10 @@ class Direct:
     def forward(
         self, x: Value, y: Value, scale: Array | None, bias: Array | None, relu: bool
     ) -> None:
-        walks = [axis.forward() for axis in self.axes]
-        packed = self.pack(self.plan.kernels.PackWeights, *walks, False, scale)
+        down, across = (axis.forward() for axis in self.axes)
+        packed = self.pack(self.plan.kernels.PackWeights, down, across, False, scale)
         op = self.plan.kernels.Correlate(
-            x, y, *walks, self.groups, self.depthwise, packed, bias, relu
+            x, y, down, across, self.groups, self.depthwise, packed, bias, relu
         )
         self.plan.add(op, "", self.flops)
 

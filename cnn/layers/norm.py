@@ -52,7 +52,7 @@ class BatchNorm(Compiled):
 
     def _create(self, size: int, rng: Generator) -> dict[str, Parameter]:
         ones, zeros = np.ones(size, np.float32), np.zeros(size, np.float32)
-        starts = dict(weight=ones, bias=zeros, running_mean=zeros, running_var=ones)
+        starts = {"weight": ones, "bias": zeros, "running_mean": zeros, "running_var": ones}
         return {
             name: Parameter(starts.get(name, np.zeros((), np.int64)), name not in STATISTICS)
             for name in self._names

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from cnn import runtime
 from cnn.arrays import Array
+from cnn.parameter import Parameter
 
 if TYPE_CHECKING:
     from cnn.layers.base import Layer
@@ -30,7 +31,8 @@ def load(layer: Layer, values: Mapping[str, ArrayLike], *, stored: bool) -> None
         raise TypeError(f"the state must be a dictionary of arrays, not {type(values).__name__}")
     arrays = {key: np.asarray(value) for key, value in values.items()}
     with runtime.lock:
-        adopted, expected = [], {}
+        adopted = []
+        expected: dict[str, Parameter] = {}
         for prefix, leaf in layer._leaves():
             own = {
                 name: arrays[key]
