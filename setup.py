@@ -1,58 +1,185 @@
-"""Compiles the engine once, and the kernels once for each target."""
+"""Compiles the engine once, and the kernels once for each target. See docs/building.md."""
 
+import fcntl
+import filecmp
+import hashlib
 import os
-import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from Cython.Build import cythonize
+import Cython
+from Cython.Build.Dependencies import create_dependency_tree
+from Cython.Compiler.Main import compile as cython
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
-TARGETS = {
+TARGETS = {  # the slowest to compile come first
+    "avx512": ["-DCNN_VECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mfma"],
+    "avx2": ["-DCNN_VECTOR_BYTES=32", "-mavx2", "-mfma"],
     "baseline": ["-DCNN_VECTOR_BYTES=16"],
     "float64": ["-DCNN_VECTOR_BYTES=32", "-DCNN_FLOAT64", "-O1"],
 }
-if platform.machine() == "x86_64":
-    TARGETS["avx2"] = ["-DCNN_VECTOR_BYTES=32", "-mavx2", "-mfma"]
-    TARGETS["avx512"] = ["-DCNN_VECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mfma"]
-if only := os.environ.get("ONLY"):
-    TARGETS = {only: TARGETS[only]}
+if not sysconfig.get_platform().endswith("x86_64"):
+    del TARGETS["avx512"], TARGETS["avx2"]
+
+SANITIZE = os.environ.get("CNN_SANITIZE") == "1"
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []
+if SANITIZE:
+    FLAGS += ["-O1", "-g1", "-fno-wrapv", *SANITIZERS]
 DIRECTIVES = {
     "language_level": 3,
-    "boundscheck": False,
+    "boundscheck": SANITIZE,
+    "initializedcheck": SANITIZE,
     "wraparound": False,
-    "initializedcheck": False,
     "cdivision": True,
     "auto_pickle": False,
     "binding": False,
 }
+# pip builds in a new temporary folder each time, so what is worth keeping goes here.
+CACHE = Path("build", sysconfig.get_config_var("SOABI") + "-sanitize" * SANITIZE)
 
-engine, kernels = cythonize(
-    [Extension(f"cnn_ext.{name}", [f"cnn_ext/{name}.pyx"]) for name in ("engine", "kernels")],
-    build_dir="build/c",
-    compiler_directives=DIRECTIVES,
+
+def chosen_targets():
+    names = os.environ.get("CNN_TARGETS", "").lower().replace(",", " ").split() or [*TARGETS]
+    if not set(names) <= set(TARGETS) or set(names) == {"float64"}:
+        choices = ", ".join(TARGETS)
+        sys.exit(f"error: CNN_TARGETS={','.join(names)} must list kernel sets from {choices}")
+    if "avx512" in names:
+        names.append("avx2")  # it runs that set's narrow networks
+    return [name for name in TARGETS if name in names]
+
+
+def kernels(target):
+    flags = [*TARGETS[target], f"-DPyInit_kernels=PyInit__{target}"]
+    if not SANITIZE:
+        # A tile keeps its sums in registers only where its sizes are constants.
+        flags.append("-DCYTHON_INLINE=inline __attribute__((always_inline))")
+    return Extension(f"cnn_ext._{target}", ["cnn_ext/kernels.pyx"], extra_compile_args=flags)
+
+
+def make(product, sources, settings, action):
+    """Calls `action`, unless `product` was made from these very contents and settings."""
+    contents = sorted(Path(source).read_bytes() for source in sources)
+    fingerprint = hashlib.sha256(repr((contents, settings)).encode()).hexdigest()
+    record = product.with_name(product.name + ".inputs")
+    if not (product.exists() and record.exists() and record.read_text() == fingerprint):
+        record.unlink(missing_ok=True)
+        sys.stderr.write(f"building {product.name}\n")
+        action()
+        record.write_text(fingerprint)
+
+
+def translate(source):
+    """The C file for a .pyx."""
+    product = CACHE / Path(source).with_suffix(".c").name
+
+    def build():
+        if cython(source, output_file=str(product), compiler_directives=DIRECTIVES).num_errors:
+            sys.exit(f"error: {source} did not compile")
+
+    sources = create_dependency_tree().all_dependencies(source)
+    make(product, sources, (Cython.__version__, DIRECTIVES), build)
+    return product
+
+
+class BuildExtensions(build_ext):
+    def run(self):
+        if SANITIZE and self.inplace:
+            sys.exit("error: CNN_SANITIZE=1 would replace the normal kernels: use sh/sanitize.sh")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with open(CACHE / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            super().run()
+        # A kernel set left over from an earlier build may no longer fit the engine.
+        for target in set(TARGETS) - set(chosen_targets()):
+            Path(self.get_ext_fullpath(f"cnn_ext._{target}")).unlink(missing_ok=True)
+
+    def build_extensions(self):
+        self.check_tools()
+        engine = next(module for module in self.extensions if module.name == "cnn_ext.engine")
+        engine.extra_compile_args = [f'-DCNN_BUILD_FLAGS="{" ".join(FLAGS)}"']
+        if self.compiles("#include <omp.h>\nint f(void) { return omp_in_parallel(); }", "-fopenmp"):
+            engine.extra_compile_args.append("-fopenmp")
+            engine.extra_link_args = ["-fopenmp"]
+        else:
+            sys.stderr.write(
+                "warning: the compiler has no OpenMP, so this build is serial and uses one core; "
+                "for threads, use GCC or install Clang's libomp (Debian: libomp-dev)\n"
+            )
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [
+                pool.submit(self.build_module, module, translate(module.sources[0]))
+                for module in self.extensions
+            ]
+        for module, job in zip(self.extensions, jobs, strict=True):
+            self.copy_file(job.result(), self.get_ext_fullpath(module.name))
+
+    def check_tools(self):
+        if not self.compiles("#include <stdlib.h>"):
+            sys.exit(
+                f"error: no working C compiler (tried {self.compiler.compiler_so[0]}): install GCC "
+                "or Clang (Debian: apt install build-essential), or name one in CC"
+            )
+        if not any(Path(folder, "Python.h").exists() for folder in self.include_dirs):
+            sys.exit(
+                f"error: {sys.executable} has no C headers (Python.h): install them "
+                f"(Debian: apt install python{sysconfig.get_python_version()}-dev)"
+            )
+
+    def commands(self, source, product, compile_flags, link_flags):
+        compiled = product.with_suffix(".o")
+        return [
+            [*self.compiler.compiler_so, *FLAGS, *compile_flags, "-c", source, "-o", compiled],
+            [*self.compiler.linker_so, *SANITIZERS, compiled, *link_flags, "-o", product],
+        ]
+
+    def compiles(self, code, *flags):
+        source = CACHE / "probe.c"
+        source.write_text(code)
+        return all(
+            shutil.which(command[0]) and not subprocess.run(command, capture_output=True).returncode
+            for command in self.commands(source, CACHE / "probe.so", flags, flags)
+        )
+
+    def build_module(self, module, source):
+        product = CACHE / f"{module.name}.so"
+        flags = module.extra_compile_args, module.extra_link_args
+        compiling, linking = self.commands(source, product, *flags)
+        # Left out of the settings, so that every environment of one Python shares a build.
+        folders = [f"-I{folder}" for folder in ("cnn_ext", *self.include_dirs)]
+
+        def build():
+            if subprocess.call([*compiling, *folders]) or subprocess.call(linking):
+                sys.exit(f"error: {module.name} did not compile")
+
+        make(product, [source, *Path("cnn_ext").glob("*.h")], (compiling, linking), build)
+        return product
+
+    def copy_file(self, source, target, **_):
+        """Replaces `target` in one step, so that a process that has loaded it runs on."""
+        if not (os.path.exists(target) and filecmp.cmp(source, target, shallow=False)):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.replace(shutil.copy(source, f"{target}.new"), target)
+
+
+class BuildPython(build_py):
+    def run(self):
+        super().run()
+        if not self.editable_mode:
+            self.copy_tree("mnist", os.path.join(self.build_lib, "cnn", "mnist"))
+
+
+setup(
+    ext_modules=[
+        Extension("cnn_ext.engine", ["cnn_ext/engine.pyx"]),
+        Extension("cnn_ext.prepared", ["cnn_ext/prepared.pyx"]),
+        *map(kernels, chosen_targets()),
+    ],
+    cmdclass={"build_ext": BuildExtensions, "build_py": BuildPython},
 )
-engine.include_dirs = ["cnn_ext"]
-engine.extra_compile_args = [*FLAGS, "-fopenmp", f'-DCNN_BUILD_FLAGS="{" ".join(FLAGS)}"']
-engine.extra_link_args = ["-fopenmp"]
-extensions = [engine]
-for target, flags in TARGETS.items():
-    # A source file of its own gives each target its own object file.
-    source = Path(kernels.sources[0]).with_name(f"{target}.c")
-    if not source.exists():
-        source.write_text(
-            f"#define PyInit_kernels PyInit__{target}\n"
-            "#define CYTHON_INLINE inline __attribute__((always_inline))\n"
-            '#include "kernels.c"\n'
-        )
-    extensions.append(
-        Extension(
-            f"cnn_ext._{target}",
-            [str(source)],
-            include_dirs=["cnn_ext"],
-            depends=[kernels.sources[0], "cnn_ext/simd.h"],
-            extra_compile_args=FLAGS + flags,
-        )
-    )
-
-setup(ext_modules=extensions, packages=["cnn", "cnn_ext"], options={"build_ext": {"parallel": 2}})

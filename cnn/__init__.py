@@ -34,6 +34,7 @@ from cnn.runtime import get_num_threads, set_num_threads
 if TYPE_CHECKING:
     from cnn.data import load_dataset
     from cnn.data.augment import Affine, Crop, Erase, Flip, Shift
+    from cnn.embedding import prepare
     from cnn.gradcheck import GradientError, check_gradients
     from cnn.modelfile import load
     from cnn.profiling import profile
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 _ON_USE = {
     "cnn.data": ("load_dataset",),
     "cnn.data.augment": ("Affine", "Crop", "Erase", "Flip", "Shift"),
+    "cnn.embedding": ("prepare",),
     "cnn.gradcheck": ("GradientError", "check_gradients"),
     "cnn.modelfile": ("load",),
     "cnn.profiling": ("profile",),
@@ -62,7 +64,7 @@ __all__ = [
     "GradientError", "Layer", "LeakyReLU", "Linear", "Loss", "MSELoss", "MaxPool2d", "Normalize",
     "OneCycle", "ReLU", "ReLU6", "Residual", "Sequential", "Shift", "SiLU", "Sigmoid", "Softmax",
     "Step", "Tanh", "Trainer", "check_gradients", "get_num_threads", "load", "load_dataset",
-    "profile", "set_num_threads",
+    "prepare", "profile", "set_num_threads",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

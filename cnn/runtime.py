@@ -1,6 +1,6 @@
 """Which kernels run, and on how many threads."""
 
-import importlib
+import importlib.util
 import math
 import os
 import threading
@@ -27,13 +27,16 @@ lock = threading.RLock()  # held while weights are drawn and plans are made
 
 
 def supported_kernel_sets() -> list[str]:
-    return [name for name in KERNEL_SETS if engine.cpu_supports(name)]
+    built = (name for name in KERNEL_SETS if importlib.util.find_spec(f"cnn_ext._{name}"))
+    return [name for name in built if engine.cpu_supports(name)]
 
 
 def use_kernel_set(name: str) -> None:
     global kernel_set
     if name not in (supported := supported_kernel_sets()):
-        problem = "not supported by this CPU" if name in KERNEL_SETS else "not a kernel set"
+        problem = "not a kernel set"
+        if name in KERNEL_SETS:
+            problem = "not built" if engine.cpu_supports(name) else "not supported by this CPU"
         raise ValueError(f"CNN_ISA={name!r} is {problem}; choose from {', '.join(supported)}")
     kernel_set = name
     clock.structure += 1
