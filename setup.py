@@ -40,6 +40,7 @@ DIRECTIVES = {
     "cdivision": True,
     "auto_pickle": False,
     "binding": False,
+    "show_performance_hints": not SANITIZE,
 }
 # pip builds in a new temporary folder each time, so what is worth keeping goes here.
 CACHE = Path("build", sysconfig.get_config_var("SOABI") + "-sanitize" * SANITIZE)
