@@ -26,7 +26,7 @@ WORST = 12
 
 def _between(rng: random.Random, low: int, high: int) -> int:
     """Log-uniform: as many draws from 8 to 16 as from 112 to 224."""
-    return round(low * (high / low) ** rng.random())
+    return round(low * math.pow(high / low, rng.random()))
 
 
 def _image(rng: random.Random, channels: tuple[int, ...]) -> Network:

@@ -1,4 +1,4 @@
-"""ONNX Runtime, with all its graph optimisations and its buffers bound once, which is its fastest way."""
+"""ONNX Runtime, with all its graph optimisations, and buffers bound once: its fastest way."""
 
 import numpy as np
 import onnxruntime
