@@ -7,6 +7,8 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from timeit import timeit
 
 import numpy as np
@@ -15,18 +17,35 @@ from benchmarks.contenders import EAGER_PEERS, Case, with_cnn
 from benchmarks.networks import NETWORKS
 from benchmarks.report import MET, MISSED, Row, Table, against
 from benchmarks.speed import BATCH, lineup, progress
-from benchmarks.timing import megabytes, prepare, run_round, start_worker
+from benchmarks.timing import alternate, megabytes, prepare, run_round, start_worker, take_turn
 
 FEW_IMAGES = 6_000
 DEFAULT_RUN_MB = 250.0
 Cost = tuple[float, float]  # seconds and peak megabytes
 
 
-def _step_cost(name: str, network: str, batch: int, options: Namespace) -> Cost:
-    """In a process of its own, with the allocator as it comes."""
-    with start_worker(options.threads, {}) as worker:
-        worker.submit(prepare, name, Case("train", NETWORKS[network], batch)).result()
-        return worker.submit(run_round, name, 0.2).result(), worker.submit(megabytes).result()
+def _trainee(name: str, network: str, batch: int, options: Namespace) -> ProcessPoolExecutor:
+    """A process of its own, with the allocator as it comes, that has trained for a little."""
+    worker = start_worker(options.threads, {})
+    worker.submit(prepare, name, Case("train", NETWORKS[network], batch)).result()
+    worker.submit(run_round, name, 0.2).result()
+    return worker
+
+
+def _peak(name: str, network: str, options: Namespace) -> float:
+    with _trainee(name, network, BATCH, options) as worker:
+        return worker.submit(megabytes).result()
+
+
+def _batch_costs(network: str, options: Namespace) -> list[Cost]:
+    with (
+        _trainee("cnn", network, BATCH, options) as small,
+        _trainee("cnn", network, 10 * BATCH, options) as large,
+    ):
+        workers = {"small": small, "large": large}
+        turns = {size: partial(take_turn, worker, "cnn", 0.1) for size, worker in workers.items()}
+        times = alternate(turns, options.rounds)
+        return [(times[size], workers[size].submit(megabytes).result()) for size in workers]
 
 
 def _fit_cost(count: int) -> Cost:
@@ -69,12 +88,10 @@ def memory(options: Namespace) -> Iterator[Table]:
     peaks = Table("memory", f"Peak memory of a process that trains at batch {BATCH} (MB)")
     growth = Table("growth", "The factor by which cnn's time and peak memory grow (linear is 10)")
     for network in progress(options.networks):
-        costs = {name: _step_cost(name, network, BATCH, options) for name in names}
-        sizes = {name: size for name, (_, size) in costs.items()}
+        sizes = {name: _peak(name, network, options) for name in names}
         ratio = min(sizes[name] for name in names[1:]) / sizes["cnn"]
         peaks.rows.append({"network": network, **against(ratio, 2), **sizes})
-        large = _step_cost("cnn", network, 10 * BATCH, options)
-        growth.rows.append(_growth(f"the batch, {network}", costs["cnn"], large))
+        growth.rows.append(_growth(f"the batch, {network}", *_batch_costs(network, options)))
     yield peaks
 
     fits = []

@@ -133,5 +133,5 @@ def accuracy(options: Namespace) -> Iterator[Table]:
             "by seed": " ".join(f"{score:.2%}" for score in scores),
             "seconds": statistics.median(seconds),
         }
-        title = f"Mean test accuracy of {len(seeds)} seeds, and a whole process's median time"
+        title = "Mean test accuracy over the seeds, and a whole process's median time"
         yield Table(f"accuracy-{preset}", title, [row])

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 from dataclasses import asdict, dataclass, field
@@ -37,7 +38,7 @@ def cell(column: str, value: Any) -> str:
     if not isinstance(value, float):
         return "" if value is None else str(value)
     if column in ("ratio", "target"):
-        return f"{value:.2f}×"
+        return f"{math.floor(100 * value + 1e-9) / 100:.2f}×"  # no miss is rounded to a hit
     if column in ("of peak", "accuracy"):
         return f"{value:.0%}" if column == "of peak" else f"{value:.2%}"
     return np.format_float_positional(value, 3, fractional=False, trim="-")
@@ -94,9 +95,9 @@ def draw_chart(path: Path, tables: list[Table]) -> None:
         for row in table.rows:
             name, ratio = row["network"], row["ratio"]
             axes.barh(name, ratio - 1, 0.6, left=1, color="#2b6cb0" if ratio >= 1 else "#c53030")
-            (mark,) = axes.plot(row["target"], name, "k|", markersize=17)
+            axes.plot(row["target"], name, "k|", markersize=17)
             axes.text(1.08 * max(ratio, row["target"]), name, cell("ratio", ratio), va="center")
-        axes.axvline(1, color="grey", linewidth=1)
+        axes.axvline(1, color="grey", linewidth=1, zorder=1)
         axes.set_xscale("log")
         axes.set_xticks(ticks := [0.1, 0.2, 0.5, 1, 2, 5, 10, 20], [f"{t}×" for t in ticks])
         axes.set_xlim(min(0.5, min(ratios) / 1.2), 2.2 * max(ratios))
@@ -104,8 +105,8 @@ def draw_chart(path: Path, tables: list[Table]) -> None:
         axes.minorticks_off()
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("cnn's speed over the fastest peer's; left of 1× cnn is slower", fontsize=10)
-    axes.legend([mark], ["target"], loc="lower right", frameon=False, handletextpad=0)
+    legend = "cnn's speed over the fastest peer's. Red is slower; a black mark is the target."
+    figure.supxlabel(legend, fontsize=10)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
 

@@ -110,6 +110,10 @@ def start_worker(threads: int, environment: Mapping[str, str]) -> ProcessPoolExe
     return worker
 
 
+def take_turn(worker: ProcessPoolExecutor, name: str, seconds: float) -> float:
+    return worker.submit(run_round, name, seconds).result()
+
+
 class Arena(ExitStack):
     """The contenders' processes, started on first use and ended on leaving the `with` block."""
 
@@ -131,9 +135,6 @@ class Arena(ExitStack):
         check_agreement({name: job.result() for name, job in preparing.items()})
         for name in names:
             self.worker(name).submit(settle).result()
-
-        def turn(name: str) -> float:
-            return self.worker(name).submit(run_round, name, seconds).result()
-
+        turns = {name: partial(take_turn, self.worker(name), name, seconds) for name in names}
         peers = [name for name in names if not name.startswith("cnn")]
-        return alternate({name: partial(turn, name) for name in names}, self.rounds, peers)
+        return alternate(turns, self.rounds, peers)
