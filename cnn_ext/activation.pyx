@@ -3,10 +3,10 @@
 from libc.math cimport INFINITY
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
-from cnn_ext.maths cimport exp_of_negative, magnitude, normal_cdf, sigmoid, tanh
+from cnn_ext.maths cimport exp_of_negative, normal_cdf, sigmoid, tanh
 from cnn_ext.simd cimport (
-    LANES, at, at_most, first_lanes, lane, less, load, real, relu, relu_gradient, splat, store,
-    sum_each, vec, vectors_in, vfma, vselect,
+    LANES, at, at_most, first_lanes, less, load, magnitude, real, relu, relu_gradient, splat, store,
+    sum_lanes, vec, vectors_in, vfma, vselect,
 )
 
 cpdef enum:
@@ -105,10 +105,6 @@ cdef class Pointwise(Op):
             map_vectors(ADD_RELU, False, a, b, out, mine, 0)
         else:
             map_vectors(self.kind, self.backward, a, b, out, mine, self.slope)
-
-
-cdef inline real sum_lanes(vec values) noexcept nogil:
-    return lane(sum_each(values, values, values, values), 0)
 
 
 cdef inline vec only_first(Index count, vec values) noexcept nogil:

@@ -27,6 +27,7 @@ build_flags = BUILD_FLAGS.decode()
 
 cdef int thread_limit = 1
 cdef int untouched_openmp_limit = 0
+cdef double STALL_SECONDS = 1e-3, serial_until = 0, patience = 0.25
 
 
 def cpu_supports(str name):
@@ -194,6 +195,12 @@ cdef class Program:
         cdef Job job
         cdef Index groups = min(stage.groups, samples), pieces, thread
         cdef uint64_t mode
+        cdef double started = 0, first_done = 0
+        cdef double* done = &first_done
+        if threads > 1 and groups * stage.parts * stage.blocks > 1:
+            started = now()
+            if started < serial_until:
+                threads = 1
         job.ports, job.parts, job.blocks, job.thread = ports, stage.parts, stage.blocks, 0
         if not stage.fixed:
             # Every result has one author whatever the split, so one piece a thread is enough.
@@ -211,6 +218,9 @@ cdef class Program:
                 self.run_pieces(stage, on_thread(job, thread), groups,
                                 share(pieces, thread, min(threads, pieces)), samples)
                 restore_mode(mode)
+                if thread == 0:
+                    done[0] = now()
+        note_delay(started, now() - started - min(threads, pieces) * (first_done - started))
 
     cdef void run_pieces(self, const Stage* stage, Job job, Index groups, Span pieces,
                          Index samples) noexcept nogil:
@@ -234,6 +244,18 @@ cdef class Program:
                         ended = now()
                         self.seconds[i] += ended - started
                         started = ended
+
+
+cdef void note_delay(double started, double delay) noexcept nogil:
+    """`delay` is how much longer a stage took than one thread would have needed.
+
+    On a busy machine every barrier waits for a thread that is not running, and a step can take a
+    hundred times as long. So work alone for a while, and for longer each time that it recurs.
+    """
+    global serial_until, patience
+    if delay > STALL_SECONDS:
+        patience = min(4 * patience, 64) if started < serial_until + 2 * delay else 0.25
+        serial_until = now() + min(patience * delay, 0.5)
 
 
 cdef inline Job on_thread(Job job, Index thread) noexcept nogil:

@@ -2,11 +2,9 @@
 
 from libc.math cimport M_LN2, M_LOG2E, M_SQRT1_2, erfc
 
-from cnn_ext.simd cimport LANES, less, load, power_of_two, real, splat, store, vec, vfma, vselect
-
-
-cdef inline vec magnitude(vec x) noexcept nogil:
-    return vselect(less(x, splat(0)), -x, x)
+from cnn_ext.simd cimport (
+    LANES, less, load, magnitude, power_of_two, real, splat, store, vec, vfma, vselect,
+)
 
 
 cdef inline vec exp_parts(vec x, vec* scale) noexcept nogil:

@@ -1,12 +1,13 @@
 # Pooling. Each output row and column has a window: (start, stop, step, divisor), already cut to
 # the image. Padding, ceil_mode, dilation and adaptive sizes are all in those tables.
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, isnan
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport (
-    LANES, at, at_most, equal, load, mask, real, splat, store, vec, vfma, vselect,
+    LANES, at, at_most, equal, less, load, mask, real, splat, store, sum_lanes, vec, vfma, vmax,
+    vselect,
 )
 
 cdef struct Window:
@@ -61,23 +62,30 @@ cdef inline void challenge(vec value, real tap, vec* best, vec* winner) noexcept
     winner[0] = vselect(wins, splat(tap), winner[0])
 
 
-cdef inline void halve_row(const real* x, Index line, Index pitch, Index width, real* y,
-                           real* winners, bint training) noexcept nogil:
-    cdef vec best, winner
-    cdef Index _, __
-    for _ in range(width):
-        for __ in range(pitch // LANES):
-            best, winner = load(x), splat(0)
-            challenge(load(x + pitch), 1, &best, &winner)
-            challenge(load(x + line), 2, &best, &winner)
-            challenge(load(x + line + pitch), 3, &best, &winner)
-            store(y, best)
-            if training:
-                store(winners, winner)
-                winners += LANES
-            x += LANES
-            y += LANES
-        x += pitch
+cdef inline bint halve_rows(const real* x, Index line, Index pitch, Span rows, Index width, real* y,
+                            real* winners, bint training) noexcept nogil:
+    """2×2 windows as a knock-out round. Returns False if a NaN may have spoilt it."""
+    cdef vec a, b, c, d, upper, lower, probe = splat(0)
+    cdef const real* corner
+    cdef Index row, v, column, out
+    for row in range(rows.start, rows.stop):
+        for v in range(pitch // LANES):
+            corner, out = x + 2 * row * line + v * LANES, row * width * pitch + v * LANES
+            for column in range(width):
+                a, b = load(corner), load(corner + pitch)
+                c, d = load(corner + line), load(corner + line + pitch)
+                probe = probe + ((a + b) + (c + d))
+                upper, lower = vmax(a, b), vmax(c, d)
+                store(y + out + column * pitch, vmax(upper, lower))
+                if training:
+                    store(winners + out + column * pitch, vselect(
+                        less(upper, lower), splat(2) + one_if(less(c, d)), one_if(less(a, b))))
+                corner += 2 * pitch
+    return not isnan(sum_lanes(probe))
+
+
+cdef inline vec one_if(mask condition) noexcept nogil:
+    return vselect(condition, splat(1), splat(0))
 
 
 cdef class MaxPoolForward(Pool):
@@ -91,14 +99,11 @@ cdef class MaxPoolForward(Pool):
         cdef Window down, across
         cdef vec best, winner
         cdef real tap
+        if self.halving and (halve_rows(x, line, pitch, mine, width, y, winners, True) if winners
+                             else halve_rows(x, line, pitch, mine, width, y, NULL, False)):
+            return
         for row in range(mine.start, mine.stop):
             out = row * width * pitch
-            if self.halving and winners:
-                halve_row(x + 2 * row * line, line, pitch, width, y + out, winners + out, True)
-                continue
-            if self.halving:
-                halve_row(x + 2 * row * line, line, pitch, width, y + out, NULL, False)
-                continue
             down = windows(&self.row_windows[0, 0])[row]
             tall = taps_in(down)
             for column in range(width):

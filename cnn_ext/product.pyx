@@ -46,12 +46,11 @@ cdef void multiply(const Product* product) noexcept nogil:
             p.a += width * LANES
 
 
-cdef void multiply_panel(const Product* product, Index width) noexcept nogil:
-    cdef Product p = product[0]  # a private copy, which the compiler may keep in registers
+cdef void multiply_panel(const Product* p, Index width) noexcept nogil:
     if p.lanewise:
-        tile_panel(&p, width, True)
+        tile_panel(p, width, True)
     else:
-        tile_panel(&p, width, False)
+        tile_panel(p, width, False)
 
 
 cdef void multiply_gathered(const Product* product, Index width) noexcept nogil:

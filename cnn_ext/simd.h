@@ -41,16 +41,19 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 #if defined(__AVX512F__)
 #include <immintrin.h>
 #define FUSED(a, b, c) _mm512_fmadd_ps(a, b, c)
+#define LARGER(a, b) _mm512_max_ps(a, b)
 #define ROOT(a) _mm512_sqrt_ps(a)
 #define WIDEN(a) _mm512_cvtps_pd(a)
 #elif defined(__FMA__) && CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64)
 #include <immintrin.h>
 #define FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define LARGER(a, b) _mm256_max_ps(a, b)
 #define ROOT(a) _mm256_sqrt_ps(a)
 #define WIDEN(a) _mm256_cvtps_pd(a)
 #elif defined(__aarch64__) && CNN_VECTOR_BYTES == 16
 #include <arm_neon.h>
 #define FUSED(a, b, c) vfmaq_f32(c, a, b)
+#define LARGER(a, b) vmaxq_f32(a, b)
 #define ROOT(a) vsqrtq_f32(a)
 #define WIDEN(a) vcvt_f64_f32(a)
 #else
@@ -63,6 +66,9 @@ PRIMITIVE void store(real *to, vec value) { *(loose_vec *)to = value; }
 PRIMITIVE vec splat(real value) { return value - (vec){0}; }
 PRIMITIVE vec vfma(vec a, vec b, vec c) { return FUSED(a, b, c); }
 PRIMITIVE real lane(vec value, int index) { return value[index]; }
+
+/* No instruction: it only stops the compiler from moving loads up past this point. */
+PRIMITIVE void fence(void) { __asm__ volatile("" ::: "memory"); }
 
 PRIMITIVE vec vsqrt(vec value) {
 #ifdef ROOT
@@ -83,6 +89,16 @@ PRIMITIVE vec vselect(mask where, vec yes, vec no) {
 #endif
     return (vec)((where & (mask)yes) | (~where & (mask)no));
 }
+
+/* Either operand may come back if one is NaN. */
+PRIMITIVE vec vmax(vec a, vec b) {
+#ifdef LARGER
+    return LARGER(a, b);
+#else
+    return vselect(less(b, a), a, b);
+#endif
+}
+PRIMITIVE vec magnitude(vec value) { return (vec)((mask)value & ~(mask)splat(-0.0)); }
 
 /* Two to the power of each lane, which must hold a whole number within the exponent's range. */
 PRIMITIVE vec power_of_two(vec exponent) {

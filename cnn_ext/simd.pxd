@@ -20,6 +20,9 @@ cdef extern from "simd.h" nogil:
     vec splat(real value)
     vec vfma(vec a, vec b, vec c)
     vec vsqrt(vec value)
+    vec vmax(vec a, vec b)
+    vec magnitude(vec value)
+    void fence()
     real lane(vec value, int index)
     mask less(vec a, vec b)
     mask at_most(vec a, vec b)
@@ -79,3 +82,7 @@ cdef inline vec sum_each(vec a, vec b, vec c, vec d) noexcept nogil:
     if LANES > 8:
         total = fold(total, total, 8)
     return total
+
+
+cdef inline real sum_lanes(vec values) noexcept nogil:
+    return lane(sum_each(values, values, values, values), 0)

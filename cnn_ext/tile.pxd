@@ -13,7 +13,7 @@
 # into tiles, or shared between threads, never changes a bit of the result.
 
 from cnn_ext.engine cimport Index, Job, Span, ceil_div, share
-from cnn_ext.simd cimport LANES, TILE_VECTORS, load, real, relu, splat, store, vec, vfma
+from cnn_ext.simd cimport LANES, TILE_VECTORS, fence, load, real, relu, splat, store, vec, vfma
 
 cdef extern from *:
     enum:
@@ -45,8 +45,6 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
     cdef const real* b_row = p.b
     cdef Index k, step
     cdef int m, n
-    for m in range(height):
-        rows[m] = p.a + a_rows[m]
     if p.accumulate:
         for m in range(height):
             for n in range(width):
@@ -58,6 +56,8 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
                 a = load(p.bias + n * LANES)
             for m in range(height):
                 sums[m][n] = a
+    for m in range(height):
+        rows[m] = p.a + a_rows[m]
     for k in range(p.depth):
         step = p.a_steps[k]
         for n in range(width):
@@ -70,6 +70,7 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
                     a = splat(rows[m][step])
                 sums[m][n] = vfma(a, b[n], sums[m][n])
         b_row += p.b_step
+    fence()  # C's addresses, if worked out before the loop, would spill from their registers
     if p.rectify:
         for m in range(height):
             for n in range(width):

@@ -12,7 +12,9 @@
 from libc.math cimport M_SQRT1_2, M_SQRT2
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport LANES, at, load, real, relu, splat, store, sums_at, vec, vfma
+from cnn_ext.simd cimport (
+    LANES, at, less, load, magnitude, real, relu, splat, store, sums_at, vec, vfma, vmax, vselect,
+)
 from cnn_ext.tile cimport PANEL, Product, share_product
 
 cdef enum:
@@ -121,6 +123,20 @@ cdef inline void gather(const real* planes, Index plane, int size, vec* out) noe
         transform_line(line, half + j, 6, 6, size)
     for i in range(size):
         transform_line(half + 6 * i, out + size * i, 1, 6, size)
+
+
+cdef inline vec rounding_noise(const real* planes, Index plane) noexcept nogil:
+    """Below this, a tile's outputs are taken to be zero.
+
+    A blank patch beside a bright one must give exactly 0, as it does directly, or the ReLU after
+    it would let a gradient through at random.
+    """
+    cdef vec largest = splat(0)
+    cdef int i, j
+    for i in range(1, 3):
+        for j in range(1, 3):
+            largest = vmax(largest, magnitude(load(planes + (6 * i + j) * plane)))
+    return largest * splat(1e-5 if sizeof(real) == 4 else 2e-14)
 
 
 cdef inline Index plane_size(Index reals) noexcept nogil:
@@ -252,7 +268,7 @@ cdef class WinogradCorrelate(Tiled):
         cdef const real* discard = products + POINTS * self.target_plane
         cdef const real* pixels[16]
         cdef vec y[16]
-        cdef vec bias, value
+        cdef vec bias, noise, value
         cdef Index tile, v
         cdef int i
         for tile in range(tiles.start, tiles.stop):
@@ -260,8 +276,9 @@ cdef class WinogradCorrelate(Tiled):
             for v in range(columns.start // LANES, columns.stop // LANES):
                 gather(products + v * LANES, self.target_plane, 4, y)
                 bias = load(&self.bias[v * LANES])
+                noise = rounding_noise(products + v * LANES, self.target_plane)
                 for i in range(16):
-                    value = y[i] + bias
+                    value = vselect(less(magnitude(y[i]), noise), splat(0), y[i]) + bias
                     if self.rectify:
                         value = relu(value)
                     store(<real*>pixels[i] + v * LANES, value)
