@@ -5,7 +5,7 @@ from libc.math cimport INFINITY
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.maths cimport exp_of_negative, normal_cdf, sigmoid, tanh
 from cnn_ext.simd cimport (
-    LANES, at, at_most, first_lanes, less, load, magnitude, real, relu, relu_gradient, splat, store,
+    LANES, at, at_most, less, load, magnitude, only_first, real, relu, relu_gradient, splat, store,
     sum_lanes, vec, vectors_in, vfma, vselect,
 )
 
@@ -105,10 +105,6 @@ cdef class Pointwise(Op):
             map_vectors(ADD_RELU, False, a, b, out, mine, 0)
         else:
             map_vectors(self.kind, self.backward, a, b, out, mine, self.slope)
-
-
-cdef inline vec only_first(Index count, vec values) noexcept nogil:
-    return vselect(first_lanes(count), values, splat(0))
 
 
 cdef real softmax_row(const real* x, real* y, Index count, real* largest) noexcept nogil:

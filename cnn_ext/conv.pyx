@@ -6,11 +6,17 @@
 #     dweight      taps × in ch.    output pixels         out channels    ConvWeightGradient
 #
 # Weights are [tap][in channel of the group][out channel], and a tap is one kernel position.
+#
+# When the out channels fit in one vector, each FMA would need a splat of its own. So two
+# neighbouring pixels are `paired` into one row of twice the columns, under a kernel that is a step
+# wider. The taps then come in twos, one for each pixel, and -1 where that pixel has none.
 
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport at, real, sums_at, vectors_in, whole_vectors
+from cnn_ext.simd cimport (
+    LANES, at, load, only_first, real, store, sums_at, vec, vectors_in, whole_vectors,
+)
 from cnn_ext.tile cimport PANEL, Product, share_product
 
 import numpy as np
@@ -53,16 +59,16 @@ cdef class PackWeights(Op):
     """
 
     cdef const real[:, :, ::1] weight
-    cdef const Index[::1] taps
+    cdef const Index[:, ::1] taps
     cdef const real[::1] scale
     cdef real[::1] target
     cdef Index groups, outputs, depth, columns
     cdef bint transposed, scaled
     cdef readonly object packed
 
-    def __init__(self, const real[:, :, ::1] weight, Index outputs, Index groups, taps,
-                 bint transposed, const real[::1] scale, allocate):
-        self.weight, self.taps = weight, np.array(taps, np.intp)
+    def __init__(self, const real[:, :, ::1] weight, Index outputs, Index groups,
+                 const Index[:, ::1] taps, bint transposed, const real[::1] scale, allocate):
+        self.weight, self.taps = weight, taps
         self.scale, self.scaled = scale, scale is not None
         self.groups, self.outputs, self.transposed = groups, outputs // groups, transposed
         self.depth = self.outputs if transposed else weight.shape[1]
@@ -72,7 +78,7 @@ cdef class PackWeights(Op):
         self.max_parts = groups * ceil_div(self.columns, PANEL)
 
     cdef Index packed_reals(self):
-        return self.groups * packed_size(self.taps.shape[0] * self.depth, self.columns)
+        return self.groups * packed_size(self.taps.size * self.depth, self.columns)
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine = share(self.max_parts, job.part, job.parts)
@@ -81,21 +87,25 @@ cdef class PackWeights(Op):
             self.pack_panel(panel, &self.target[panel * size])
 
     cdef void pack_panel(self, Index panel, real* target) noexcept nogil:
-        cdef Index panels = ceil_div(self.columns, PANEL), step = panel_step(self.columns)
+        cdef Index panels = ceil_div(self.columns, PANEL), pitch = self.weight.shape[2]
         cdef Index output = panel // panels * self.outputs, column = panel % panels * PANEL
-        cdef Index width = min(self.columns - column, <Index>PANEL), pitch = self.weight.shape[2]
-        cdef Index tap, k, n
+        cdef Index width = min(self.columns - column, <Index>PANEL), pixel, i, tap, k, n
+        cdef Index step = panel_step(self.columns) * self.taps.shape[1]
+        cdef real* rows
         cdef Grid source
-        for tap in range(self.taps.shape[0]):
-            if self.transposed:
-                source = grid(&self.weight[self.taps[tap], column, output], 1, pitch)
-            else:
-                source = grid(&self.weight[self.taps[tap], 0, output + column], pitch, 1)
-            move(source, grid(target + tap * self.depth * step, step, 1), self.depth, width)
-        if self.scaled:
-            for k in range(self.taps.shape[0] * self.depth):
-                for n in range(width):
-                    target[k * step + n] *= self.scale[output + column + n]
+        for i in range(self.taps.shape[0]):
+            for pixel in range(self.taps.shape[1]):
+                tap, rows = self.taps[i, pixel], target + i * self.depth * step + pixel * LANES
+                if tap < 0:
+                    continue
+                if self.transposed:
+                    source = grid(&self.weight[tap, column, output], 1, pitch)
+                else:
+                    source = grid(&self.weight[tap, 0, output + column], pitch, 1)
+                move(source, grid(rows, step, 1), self.depth, width)
+                for k in range(self.depth if self.scaled else 0):
+                    for n in range(width):
+                        rows[k * step + n] *= self.scale[output + column + n]
 
 
 cdef class Sweep(Op):
@@ -105,7 +115,7 @@ cdef class Sweep(Op):
     cdef Axis down, across
     cdef Index groups, inputs, outputs  # channels of one group
     cdef Index block_samples, block_rows, line, plane
-    cdef bint padded, depthwise
+    cdef bint padded, depthwise, paired
     cdef const Index[::1] pixels, taps  # offsets into a window
     cdef Index depth
 
@@ -114,6 +124,9 @@ cdef class Sweep(Op):
         self.down, self.across, self.depthwise = axis_of(down), axis_of(across), depthwise
         self.groups = 1 if depthwise else groups
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
+        self.paired = across.paired
+        if self.paired:
+            self.outputs = 2 * LANES
 
         rows = min(max(BLOCK_REALS // max(source.pitch, target.pitch), 96), 1024) // across.count
         self.block_rows = ceil_div(down.count, ceil_div(down.count, max(rows, 1)))
@@ -224,7 +237,7 @@ cdef class Correlate(Sweep):
         p.rows, p.depth, p.columns = pixels, self.depth, columns.stop - columns.start
         p.b_step = panel_step(self.outputs)
         p.b_panel = self.depth * p.b_step
-        p.rectify, p.lanewise = self.rectify, self.depthwise
+        p.rectify, p.lanewise, p.paired = self.rectify, self.depthwise, self.paired
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
             p.a = window + (channel if self.depthwise else group * self.inputs)
@@ -264,7 +277,8 @@ cdef class ConvWeightGradient(Sweep):
         cdef Product p = empty_product()
         cdef Index group
         p.a_rows, p.a_steps = &self.taps[taps.start], &self.pixels[0]
-        p.c_rows, p.b_step = &self.sums_rows[taps.start], self.target.pitch
+        p.c_rows = &self.sums_rows[taps.start]
+        p.b_step = self.target.pitch * self.across.stride
         p.rows, p.depth, p.columns = taps.stop - taps.start, pixels, self.sums.pitch
         p.accumulate, p.lanewise = not (first and job.fresh), self.depthwise
         for group in range(self.groups):
@@ -272,3 +286,36 @@ cdef class ConvWeightGradient(Sweep):
             p.b = dy + group * self.outputs
             p.c = sums_at(self.sums, job) + group * self.sums.pitch
             multiply(&p)
+
+
+cdef class AddPairedSums(Op):
+    """Adds up paired partial sums, in which each tap stands once for each of the two pixels."""
+
+    cdef Tensor partial
+    cdef const Index[:, ::1] taps
+    cdef real[:, :, ::1] gradient
+    cdef Index outputs
+
+    def __init__(self, Tensor partial, const Index[:, ::1] taps, real[:, :, ::1] gradient,
+                 Index outputs):
+        self.partial, self.taps, self.gradient, self.outputs = partial, taps, gradient, outputs
+        self.tensors, self.whole, self.cost = (partial,), True, 4.0 * partial.size
+        self.max_parts = gradient.shape[1]
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span channels = share(self.max_parts, job.part, job.parts)
+        cdef Index c, i, pixel, tap
+        cdef real* target
+        cdef vec total
+        for c in range(channels.start, channels.stop):
+            for pixel in range(2):
+                for i in range(self.taps.shape[0]):
+                    tap = self.taps[i, pixel]
+                    if tap >= 0:
+                        target = &self.gradient[tap, c, 0]
+                        total = only_first(self.outputs, sum_strided(
+                            <real*>self.partial.data + ((i * self.max_parts + c) * 2 + pixel) * LANES,
+                            self.partial.count, self.partial.size))
+                        if pixel:
+                            total = total + load(target)
+                        store(target, total)

@@ -3,7 +3,7 @@
 from libc.string cimport memcpy
 
 from cnn_ext.engine cimport Index, Job, Op, Port, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport LANES, at, interleave, load, real, store, vec
+from cnn_ext.simd cimport LANES, at, claim, interleave, load, real, store, vec
 
 # Where a matrix lies: element (i, j) is at data[i * i_step + j * j_step].
 cdef struct Grid:
@@ -163,7 +163,7 @@ cdef class Flatten(Op):
         self.max_parts = max(1, image.height * image.width // 64)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Index pixels = self.image.height * self.image.width, pitch = self.image.pitch, n
+        cdef Index pixels = self.image.height * self.image.width, pitch = self.image.pitch, n, i
         cdef Span mine = share(pixels, job.part, job.parts)
         cdef Grid image, row
         for n in range(job.count):
@@ -172,4 +172,7 @@ cdef class Flatten(Op):
             if self.backward:
                 move(row, image, mine.stop - mine.start, self.image.channels)
             else:
+                if not self.row.local and job.parts == 1:  # a weight gradient has shared it out
+                    for i in range(0, self.row.size, 16):
+                        claim(row.data + i)
                 move(image, row, mine.stop - mine.start, self.image.channels)

@@ -5,9 +5,7 @@
 #     dw[o][i] = sum over n of dy[n][o] * x[n][i]                  a Product
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport (
-    LANES, at, first_lanes, lane, load, mask, real, relu, splat, sum_each, vec, vfma, vselect,
-)
+from cnn_ext.simd cimport LANES, at, lane, load, only_first, real, relu, splat, sum_each, vec, vfma
 from cnn_ext.tile cimport PANEL, Product, share_product
 
 cdef enum:
@@ -23,7 +21,6 @@ cdef inline void dot_tile(const real* x, Index x_step, const real** weights, Ind
     cdef vec rows[3]
     cdef vec weight
     cdef Index v, tail = length - length % LANES
-    cdef mask real_lanes = first_lanes(length - tail)
     cdef int n, o
     for n in range(samples):
         for o in range(4):
@@ -39,8 +36,8 @@ cdef inline void dot_tile(const real* x, Index x_step, const real** weights, Ind
         for o in range(4):
             weight = load(weights[o] + tail)
             for n in range(samples):
-                sums[n][o] = sums[n][o] + vselect(
-                    real_lanes, load(x + n * x_step + tail) * weight, splat(0))
+                sums[n][o] = sums[n][o] + only_first(
+                    length - tail, load(x + n * x_step + tail) * weight)
     for n in range(samples):
         results[n] = sum_each(sums[n][0], sums[n][1], sums[n][2], sums[n][3])
 

@@ -5,14 +5,17 @@ from libc.stdint cimport int64_t
 
 from cnn_ext.engine cimport Index, Job, Op, Span, share
 from cnn_ext.simd cimport (
-    LANES, WIDE_LANES, load, load_widened, real, splat, splat_wide, store, store_wide, vec, vfma,
-    vsqrt, wide,
+    LANES, WIDE_LANES, claim, load, load_widened, real, splat, splat_wide, store, store_wide, vec,
+    vfma, vsqrt, wide,
 )
 
 # The entries of `settings`, which Python may change between two updates. SGD keeps its momentum
 # and dampening in FIRST and SECOND; Adam, its betas.
 cpdef enum:
     RATE, DECAY, FIRST, SECOND, EPSILON, VARIANT, CLIP_NORM, CLIP_SCALE, SETTING_COUNT
+
+cdef enum:
+    CLAIM_AHEAD = 512  # every core has just read the weights
 
 
 cdef class CountStep(Op):
@@ -100,6 +103,7 @@ cdef class SgdUpdate(Update):
         cdef vec undamped = splat(1 if self.steps[0] == 1 else 1 - s[SECOND])
         cdef Index v
         for v in range(mine.start, mine.stop):
+            claim(weights + v * LANES + CLAIM_AHEAD)
             w = load(weights + v * LANES)
             g = vfma(decay, w, load(gradient + v * LANES) * clip)
             if not plain:
@@ -131,6 +135,7 @@ cdef class AdamUpdate(Update):
         cdef vec beta2 = splat(s[SECOND]), new2 = splat(1 - s[SECOND]), w, g, mean, square
         cdef Index v
         for v in range(mine.start, mine.stop):
+            claim(weights + v * LANES + CLAIM_AHEAD)
             w = load(weights + v * LANES)
             g = vfma(l2, w, load(gradient + v * LANES) * clip)
             mean = vfma(beta1, load(means + v * LANES), new1 * g)

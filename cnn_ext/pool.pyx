@@ -6,8 +6,8 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport (
-    LANES, at, at_most, equal, less, load, mask, real, splat, store, sum_lanes, vec, vfma, vmax,
-    vselect,
+    LANES, at, at_most, equal, less, load, mask, real, relu, splat, store, sum_lanes, vec, vfma,
+    vmax, vselect,
 )
 
 cdef struct Window:
@@ -27,13 +27,14 @@ cdef class Pool(Op):
 
     cdef Tensor image, pooled, winners
     cdef const Index[:, ::1] row_windows, column_windows
+    cdef bint rectify
     cdef bint halving  # 2×2 windows side by side, by far the most common kind
 
     def __init__(self, Tensor image, Tensor pooled, const Index[:, ::1] rows,
-                 const Index[:, ::1] columns, Tensor winners=None):
+                 const Index[:, ::1] columns, Tensor winners, bint rectify=False):
         self.image, self.pooled, self.winners = image, pooled, winners
         self.tensors = (image, pooled) if winners is None else (image, pooled, winners)
-        self.row_windows, self.column_windows = rows, columns
+        self.row_windows, self.column_windows, self.rectify = rows, columns, rectify
         self.halving = halves(rows) and halves(columns)
         self.cost, self.max_parts = 2.0 * image.count * image.size / LANES, pooled.height
 
@@ -63,9 +64,9 @@ cdef inline void challenge(vec value, real tap, vec* best, vec* winner) noexcept
 
 
 cdef inline bint halve_rows(const real* x, Index line, Index pitch, Span rows, Index width, real* y,
-                            real* winners, bint training) noexcept nogil:
+                            real* winners, bint training, bint rectify) noexcept nogil:
     """2×2 windows as a knock-out round. Returns False if a NaN may have spoilt it."""
-    cdef vec a, b, c, d, upper, lower, probe = splat(0)
+    cdef vec a, b, c, d, upper, lower, best, probe = splat(0), floor = splat(0 if rectify else -INFINITY)
     cdef const real* corner
     cdef Index row, v, column, out
     for row in range(rows.start, rows.stop):
@@ -76,12 +77,20 @@ cdef inline bint halve_rows(const real* x, Index line, Index pitch, Span rows, I
                 c, d = load(corner + line), load(corner + line + pitch)
                 probe = probe + ((a + b) + (c + d))
                 upper, lower = vmax(a, b), vmax(c, d)
-                store(y + out + column * pitch, vmax(upper, lower))
+                best = vmax(vmax(upper, lower), floor)
+                store(y + out + column * pitch, best)
                 if training:
-                    store(winners + out + column * pitch, vselect(
-                        less(upper, lower), splat(2) + one_if(less(c, d)), one_if(less(a, b))))
+                    store(winners + out + column * pitch, unless_rectified(rectify, best, vselect(
+                        less(upper, lower), splat(2) + one_if(less(c, d)), one_if(less(a, b)))))
                 corner += 2 * pitch
     return not isnan(sum_lanes(probe))
+
+
+cdef inline vec unless_rectified(bint rectify, vec best, vec winner) noexcept nogil:
+    """A window that ReLU turns to 0 has no winner, and so passes no gradient back."""
+    if rectify:
+        return vselect(at_most(best, splat(0)), splat(-1), winner)
+    return winner
 
 
 cdef inline vec one_if(mask condition) noexcept nogil:
@@ -89,7 +98,10 @@ cdef inline vec one_if(mask condition) noexcept nogil:
 
 
 cdef class MaxPoolForward(Pool):
-    """y = the largest x in each window. `winners`, if given, gets its place in the window."""
+    """y = the largest x in each window, then ReLU if `rectify`.
+
+    `winners`, if given, gets its place in the window.
+    """
 
     cdef void sample(self, const Job* job, real* x, real* y, real* winners) noexcept nogil:
         cdef Span mine = share(self.pooled.height, job.part, job.parts)
@@ -99,8 +111,10 @@ cdef class MaxPoolForward(Pool):
         cdef Window down, across
         cdef vec best, winner
         cdef real tap
-        if self.halving and (halve_rows(x, line, pitch, mine, width, y, winners, True) if winners
-                             else halve_rows(x, line, pitch, mine, width, y, NULL, False)):
+        if self.halving and (
+            halve_rows(x, line, pitch, mine, width, y, winners, True, self.rectify) if winners
+            else halve_rows(x, line, pitch, mine, width, y, NULL, False, self.rectify)
+        ):
             return
         for row in range(mine.start, mine.stop):
             out = row * width * pitch
@@ -117,9 +131,11 @@ cdef class MaxPoolForward(Pool):
                             challenge(load(corner + i * down.step * line + j * across.step * pitch
                                            + v * LANES), tap, &best, &winner)
                             tap += 1
+                    if self.rectify:
+                        best = relu(best)
                     store(y + out, best)
                     if winners:
-                        store(winners + out, winner)
+                        store(winners + out, unless_rectified(self.rectify, best, winner))
                     out += LANES
 
 

@@ -70,6 +70,15 @@ PRIMITIVE real lane(vec value, int index) { return value[index]; }
 /* No instruction: it only stops the compiler from moving loads up past this point. */
 PRIMITIVE void fence(void) { __asm__ volatile("" ::: "memory"); }
 
+/* Nor is this: it stops the compiler from tabulating, on the stack, a pointer's future values. */
+PRIMITIVE real *opaque(const real *pointer) {
+    __asm__("" : "+r"(pointer));
+    return (real *)pointer;
+}
+
+/* Asks for a cache line that is about to be written, which another core may hold. */
+PRIMITIVE void claim(real *line) { __builtin_prefetch(line, 1); }
+
 PRIMITIVE vec vsqrt(vec value) {
 #ifdef ROOT
     return ROOT(value);

@@ -23,6 +23,8 @@ cdef extern from "simd.h" nogil:
     vec vmax(vec a, vec b)
     vec magnitude(vec value)
     void fence()
+    real* opaque(const real* pointer)
+    void claim(real* line)
     real lane(vec value, int index)
     mask less(vec a, vec b)
     mask at_most(vec a, vec b)
@@ -58,8 +60,9 @@ cdef inline Index whole_vectors(Index reals) noexcept nogil:
     return vectors_in(reals) * LANES
 
 
-cdef inline mask first_lanes(Index count) noexcept nogil:
-    return less(to_reals(count_from(0)), splat(<real>count))
+cdef inline vec only_first(Index count, vec values) noexcept nogil:
+    """Zero from lane `count` on, whatever was there."""
+    return vselect(less(to_reals(count_from(0)), splat(<real>count)), values, splat(0))
 
 
 cdef inline vec relu(vec x) noexcept nogil:

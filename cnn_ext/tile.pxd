@@ -6,7 +6,8 @@
 #              With `lanewise`, column n has an A of its own, n reals further on (depthwise).
 #     B[k][n]  b[n // PANEL * b_panel + k * b_step + n % PANEL]
 #     C[m][n]  c[c_rows[m] + n]
-#     start    C itself with `accumulate`, else bias[n], else 0
+#     start    C itself with `accumulate`, else bias[n], else 0. With `paired`, C is two
+#              pixels of one vector each, which share the bias.
 #
 # Nothing needs to be aligned. B, bias and a lanewise A are read in whole vectors; C is written
 # for exactly `columns` columns. Each sum runs over k in order, so how rows and columns are cut
@@ -32,7 +33,7 @@ cdef struct Product:
     const Index* c_rows
     const real* bias
     Index rows, depth, columns
-    bint accumulate, rectify, lanewise
+    bint accumulate, rectify, lanewise, paired
 
 
 cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows,
@@ -53,7 +54,7 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
         for n in range(width):
             a = splat(0)
             if p.bias:
-                a = load(p.bias + n * LANES)
+                a = load(p.bias + (0 if p.paired else n * LANES))
             for m in range(height):
                 sums[m][n] = a
     for m in range(height):

@@ -83,9 +83,9 @@ def _lower_in_order(plan: Plan, x: Value, name: str, layer: Layer) -> Value:
     todo = list(_unnested(name, layer))
     # ReLU commutes with taking a maximum, and has less to do after it.
     for i in range(len(todo) - 1):
-        before, this, after = todo[max(i - 1, 0)][1], todo[i][1], todo[i + 1][1]
+        this, after = todo[i][1], todo[i + 1][1]
         pooling = isinstance(after, MaxPool2d) and after.dilation == (1, 1)
-        if isinstance(this, ReLU) and pooling and not isinstance(before, BatchNorm):
+        if isinstance(this, ReLU) and pooling:
             todo[i], todo[i + 1] = todo[i + 1], todo[i]
 
     def take(kind: type) -> Any:
@@ -97,7 +97,7 @@ def _lower_in_order(plan: Plan, x: Value, name: str, layer: Layer) -> Value:
         if isinstance(layer, Conv2d):
             norm = None if plan.training else take(BatchNorm)
             x = layer._lower(plan, x, take(ReLU) is not None, norm)
-        elif isinstance(layer, Linear | BatchNorm):
+        elif isinstance(layer, Linear | BatchNorm | MaxPool2d):
             x = layer._lower(plan, x, take(ReLU) is not None)
         elif isinstance(layer, Residual):
             x = layer._lower(plan, x, take(ReLU) is not None, name)

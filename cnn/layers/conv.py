@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cnn.arguments import Pair, Shape, Size, choice, flag, optional_size, pair, whole_number
 from cnn.arrays import Array
 from cnn.layers.compiled import INITIALISATIONS, Compiled, draw_weight_and_bias
-from cnn.layers.conv_passes import Axis, choose_passes
+from cnn.layers.conv_passes import Axis, Passes
 from cnn.layers.norm import BatchNorm
 from cnn.parameter import Parameter
 from cnn.plan.builder import Plan, Value
@@ -105,7 +105,7 @@ class Conv2d(Compiled):
             scale, bias = norm._fold(plan, bias)
         y = plan.value(self.output_shape(x.shape), x.needs_gradient or not self.frozen)
         axes = self._axis(0, x.height), self._axis(1, x.width)
-        passes = choose_passes(plan, weight, axes, self.groups, self.flops(x.shape))
+        passes = Passes(plan, weight, axes, self.groups, self.flops(x.shape))
         passes.forward(x, y, scale, bias, relu)
 
         def add_backward(dy: Value) -> None:

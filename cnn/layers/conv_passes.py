@@ -1,26 +1,43 @@
-"""The three passes of a convolution, done directly or by Winograd's method."""
+"""The three passes of a convolution, each done directly or by Winograd's method."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cnn.arrays import Array
 from cnn.parameter import Parameter
 from cnn.plan.builder import Plan, Value
 
-WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost about what they save
 
-
-class Walk(NamedTuple):
+@dataclass(frozen=True)
+class Walk:
     """Position i of `count` reads at i * step + each offset, and writes at first + i * stride."""
 
-    count: int  # type: ignore[assignment]
+    count: int
     step: int
     taps: Sequence[int]
     offsets: Sequence[int]
     first: int = 0
     stride: int = 1
+    second_taps: Sequence[int] = ()  # of the second pixel, if each position is a pair
+
+    @property
+    def paired(self) -> bool:
+        return bool(self.second_taps)
+
+    def in_pairs(self) -> "Walk":
+        """Two positions at a time, if their windows overlap enough to repay the wider kernel."""
+        first = dict(zip(self.offsets, self.taps, strict=True))
+        second = {offset + self.step: tap for offset, tap in first.items()}
+        offsets = sorted({*first, *second})
+        if self.count % 2 or self.stride > 1 or not 0 < len(offsets) <= 1.4 * len(first):
+            return self
+        taps, second_taps = ([side.get(o, -1) for o in offsets] for side in (first, second))
+        return Walk(self.count // 2, 2 * self.step, taps, offsets, 0, 2, second_taps)
 
 
 class Axis(NamedTuple):
@@ -50,7 +67,7 @@ class Axis(NamedTuple):
 
 
 @dataclass
-class Direct:
+class Passes:
     plan: Plan
     weight: Parameter
     axes: tuple[Axis, Axis]
@@ -64,36 +81,65 @@ class Direct:
     def forward(
         self, x: Value, y: Value, scale: Array | None, bias: Array | None, relu: bool
     ) -> None:
+        bias = self.plan.zeros(y.pitch) if bias is None else bias
         down, across = (axis.forward() for axis in self.axes)
-        packed = self.pack(self.plan.kernels.PackWeights, down, across, False, scale)
-        op = self.plan.kernels.Correlate(
-            x, y, down, across, self.groups, self.depthwise, packed, bias, relu
-        )
-        self.plan.add(op, "", self.flops)
+        self._correlate(x, y, down, across, scale, bias, relu)
 
     def input_gradient(self, dy: Value, dx: Value) -> None:
-        taps = self.axes[0].kernel * self.axes[1].kernel
         for down, across in itertools.product(*(axis.backward() for axis in self.axes)):
-            packed = self.pack(self.plan.kernels.PackWeights, down, across, not self.depthwise)
-            op = self.plan.kernels.Correlate(
-                dy, dx, down, across, self.groups, self.depthwise, packed, None, False
-            )
-            self.plan.add(op, "dx", self.flops * len(down.taps) * len(across.taps) / taps)
+            self._correlate(dy, dx, down, across)
 
     def weight_gradient(self, x: Value, dy: Value) -> None:
-        walks = [axis.forward() for axis in self.axes]
-        op = self.plan.kernels.ConvWeightGradient(x, dy, *walks, self.groups, self.depthwise)
-        self.plan.add_sums(op, self.weight, "dweight", self.flops)
+        plan, kernels = self.plan, self.plan.kernels
+        down, across = (axis.forward() for axis in self.axes)
+        if self._winograd_pays(x, dy):
+            op = kernels.WinogradWeightGradient(x, dy, *_patch(down, across), plan.zeros)
+            plan.add_sums(op, self.weight, "dweight (Winograd)", self.flops)
+            return
+        across = self._paired_if_narrow(across, dy)
+        op = kernels.ConvWeightGradient(x, dy, down, across, self.groups, self.depthwise)
+        if not across.paired:
+            plan.add_sums(op, self.weight, "dweight", self.flops)
+            return
+        plan.add(op, "dweight", self.flops, can_wait=True)
+        gradient, taps = _by_tap(plan.gradient_of(self.weight)), self._taps(down, across)
+        plan.add_last(kernels.AddPairedSums(op.sums, taps, gradient, dy.channels), "dweight")
 
-    def pack(
-        self, packer: Any, down: Walk, across: Walk, transposed: bool, scale: Array | None = None
+    def _correlate(
+        self,
+        source: Value,
+        target: Value,
+        down: Walk,
+        across: Walk,
+        scale: Array | None = None,
+        bias: Array | None = None,
+        relu: bool = False,
+    ) -> None:
+        """The forward pass or, without a bias, one walk of dx."""
+        plan, kernels, backward = self.plan, self.plan.kernels, bias is None
+        flops = self.flops * len(down.taps) * len(across.taps) / math.prod(self.weight.shape[2:])
+        if winograd := self._winograd_pays(source, target):
+            packed = self._pack(kernels.WinogradWeights, down, across, backward, scale)
+            op = kernels.WinogradCorrelate(
+                source, target, *_patch(down, across), packed, bias, relu, plan.zeros
+            )
+        else:
+            across = self._paired_if_narrow(across, target)
+            packed = self._pack(kernels.PackWeights, down, across, backward, scale)
+            op = kernels.Correlate(
+                source, target, down, across, self.groups, self.depthwise, packed, bias, relu
+            )
+        plan.add(op, ("dx " * backward + "(Winograd)" * winograd).strip(), flops)
+
+    def _pack(
+        self, packer: Any, down: Walk, across: Walk, backward: bool, scale: Array | None
     ) -> Array:
         op = packer(
-            self.weight.storage.reshape(-1, *self.weight.storage.shape[2:]),
+            _by_tap(self.weight.storage),
             self.weight.shape[0],
             1 if self.depthwise else self.groups,
-            [row * self.axes[1].kernel + column for row in down.taps for column in across.taps],
-            transposed,
+            self._taps(down, across),
+            backward and not self.depthwise,
             scale,
             self.plan.zeros,
         )
@@ -101,54 +147,36 @@ class Direct:
         packed: Array = op.packed
         return packed
 
+    def _taps(self, down: Walk, across: Walk) -> Array:
+        """The weights' tap at each offset, in a column for each pixel of a position."""
+        pixels = [across.taps, across.second_taps][: 1 + across.paired]
+        columns = np.array(pixels, np.intp).T
+        rows = np.array(down.taps, np.intp)[:, None, None] * self.axes[1].kernel
+        taps = np.where(columns < 0, -1, rows + columns)
+        return np.ascontiguousarray(taps.reshape(-1, len(pixels)))
 
-class Winograd(Direct):
-    def forward(
-        self, x: Value, y: Value, scale: Array | None, bias: Array | None, relu: bool
-    ) -> None:
-        self._correlate(x, y, [axis.forward() for axis in self.axes], "", scale, bias, relu)
+    def _paired_if_narrow(self, across: Walk, target: Value) -> Walk:
+        narrow = target.pitch == self.plan.kernels.lanes and self.groups == 1
+        return across.in_pairs() if narrow else across
 
-    def input_gradient(self, dy: Value, dx: Value) -> None:
-        self._correlate(dy, dx, [next(axis.backward()) for axis in self.axes], "dx ")
-
-    def weight_gradient(self, x: Value, dy: Value) -> None:
-        padding = [axis.before for axis in self.axes]
-        op = self.plan.kernels.WinogradWeightGradient(x, dy, *padding, self.plan.zeros)
-        self.plan.add_sums(op, self.weight, "dweight (Winograd)", self.flops)
-
-    def _correlate(
-        self,
-        source: Value,
-        target: Value,
-        walks: list[Walk],
-        what: str,
-        scale: Array | None = None,
-        bias: Array | None = None,
-        relu: bool = False,
-    ) -> None:
-        kernels, (down, across) = self.plan.kernels, walks
-        packed = self.pack(kernels.WinogradWeights, down, across, bool(what), scale)
-        padding = -down.offsets[0], -across.offsets[0]
-        op = kernels.WinogradCorrelate(
-            source, target, *padding, packed, bias, relu, self.plan.zeros
-        )
-        self.plan.add(op, f"{what}(Winograd)", self.flops)
+    def _winograd_pays(self, source: Value, target: Value) -> bool:
+        """Compares estimates of the cycles that each method takes."""
+        kernel, lanes = self.axes[0].kernel, self.plan.kernels.lanes
+        plain = all((a.kernel, a.stride, a.dilation) == (kernel, 1, 1) for a in self.axes)
+        if not plain or kernel not in (3, 5) or self.groups > 1 or source.pitch % lanes:
+            return False
+        inputs, outputs, side = source.pitch // lanes, target.pitch // lanes, 7 - kernel
+        products = source.channels * outputs  # FMAs for one tap of one pixel
+        tiles = self.plan.batch * -(-target.height // side) * -(-target.width // side)
+        per_tile = 20 * products + 120 * inputs + (70 + 20 * side) * outputs + 100
+        pixels = self.plan.batch * target.height * target.width
+        return tiles * per_tile + 120 * products < 0.55 * kernel**2 * pixels * products
 
 
-def choose_passes(
-    plan: Plan, weight: Parameter, axes: tuple[Axis, Axis], groups: int, flops: int
-) -> Direct:
-    method = Winograd if groups == 1 and _winograd_pays(plan.batch, weight, axes) else Direct
-    return method(plan, weight, axes, groups, flops)
+def _by_tap(storage: Array) -> Array:
+    return storage.reshape(-1, *storage.shape[2:])
 
 
-def _winograd_pays(batch: int, weight: Parameter, axes: tuple[Axis, Axis]) -> bool:
-    """Compares cycles per vector of weights. Winograd's are four times as many to fetch."""
-    outputs, inputs = weight.shape[:2]
-    if min(outputs, inputs) < WINOGRAD_CHANNELS or any(
-        (axis.kernel, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes
-    ):
-        return False
-    height, width = axes[0].outputs, axes[1].outputs
-    tiles = batch * -(-height // 4) * -(-width // 4)
-    return tiles * (20 + 120 / inputs + 120 / outputs) + 120 < 4.8 * batch * height * width
+def _patch(down: Walk, across: Walk) -> tuple[int, int, int]:
+    """The kernel size, and the padding at the top and left."""
+    return len(down.taps), -down.offsets[0], -across.offsets[0]

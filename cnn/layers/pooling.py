@@ -26,7 +26,7 @@ class Pool(Compiled):
         self._check_input(shape, "channels", "height", "width")
         return shape[0], self._count(0, shape[1]), self._count(1, shape[2])
 
-    def _lower(self, plan: Plan, x: Value) -> Value:
+    def _lower(self, plan: Plan, x: Value, relu: bool = False) -> Value:
         y = plan.value(self.output_shape(x.shape), x.needs_gradient)
         tables = [
             np.stack(np.broadcast_arrays(*self._windows(axis, size)), axis=1).astype(np.intp)
@@ -34,7 +34,7 @@ class Pool(Compiled):
         ]
         winners = plan.value(y.shape) if self._takes_largest and y.needs_gradient else None
         kernel = plan.kernels.MaxPoolForward if self._takes_largest else plan.kernels.AvgPoolForward
-        plan.add(kernel(x, y, *tables, winners))
+        plan.add(kernel(x, y, *tables, winners, relu))
 
         def add_backward(dy: Value) -> None:
             dx = plan.value(x.shape)
