@@ -20,8 +20,8 @@ from setuptools.command.build_py import build_py
 
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 TARGETS = {  # the slowest to compile come first
-    "avx512": ["-DCNN_VECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mfma"],
-    "avx2": ["-DCNN_VECTOR_BYTES=32", "-mavx2", "-mfma"],
+    "avx512": ["-DCNN_VECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mfma", "-mprfchw"],
+    "avx2": ["-DCNN_VECTOR_BYTES=32", "-mavx2", "-mfma", "-mprfchw"],
     "baseline": ["-DCNN_VECTOR_BYTES=16"],
     "float64": ["-DCNN_VECTOR_BYTES=32", "-DCNN_FLOAT64", "-O1"],
 }

@@ -11,8 +11,6 @@
 # neighbouring pixels are `paired` into one row of twice the columns, under a kernel that is a step
 # wider. The taps then come in twos, one for each pixel, and -1 where that pixel has none.
 
-from libc.string cimport memset
-
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport (
     LANES, at, load, only_first, real, store, sums_at, vec, vectors_in, whole_vectors,
@@ -114,12 +112,15 @@ cdef class Sweep(Op):
     cdef Tensor source, target
     cdef Axis down, across
     cdef Index groups, inputs, outputs  # channels of one group
-    cdef Index block_samples, block_rows, line, plane
+    cdef Index block_samples, block_rows
+    cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
     cdef bint padded, depthwise, paired
     cdef const Index[::1] pixels, taps  # offsets into a window
     cdef Index depth
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index groups, bint depthwise):
+    def __init__(self, Tensor source, Tensor target, down, across, Index groups, bint depthwise,
+                 Index gap=0):
+        """`gap` reals are left between the pixels of a window."""
         self.source, self.target, self.tensors = source, target, (source, target)
         self.down, self.across, self.depthwise = axis_of(down), axis_of(across), depthwise
         self.groups = 1 if depthwise else groups
@@ -128,23 +129,26 @@ cdef class Sweep(Op):
         if self.paired:
             self.outputs = 2 * LANES
 
-        rows = min(max(BLOCK_REALS // max(source.pitch, target.pitch), 96), 1024) // across.count
+        # A block fits the level-1 cache, unless that leaves too few pixels to reuse the weights.
+        reals = max(source.pitch * down.step * across.step, target.pitch * across.stride)
+        rows = min(max(BLOCK_REALS // reals, 1 if depthwise else 96), 1024) // across.count
         self.block_rows = ceil_div(down.count, ceil_div(down.count, max(rows, 1)))
         self.block_samples = min(max(rows // down.count, 1), source.count)
-        self.padded = (min(self.down.low, self.across.low) < 0
+        self.padded = (gap or min(self.down.low, self.across.low) < 0
                        or self.down.low + extent(&self.down, down.count) > source.height
                        or self.across.low + extent(&self.across, across.count) > source.width)
-        self.line, self.plane = source.width * source.pitch, source.size
+        self.pitch = source.pitch + gap
+        self.line, self.plane = source.width * self.pitch, source.size
         if self.padded:
-            self.scratch = Tensor(self.block_samples, source.pitch,
+            self.scratch = Tensor(self.block_samples, self.pitch,
                                   extent(&self.down, self.block_rows),
                                   extent(&self.across, across.count))
-            self.line, self.plane = self.scratch.width * source.pitch, self.scratch.size
+            self.line, self.plane = self.scratch.width * self.pitch, self.scratch.size
 
         self.pixels = self.block_offsets(self.plane, down.step * self.line,
-                                         across.step * source.pitch)
+                                         across.step * self.pitch)
         taps = outer_sum((np.array(down.offsets, np.intp) - self.down.low) * self.line,
-                         (np.array(across.offsets, np.intp) - self.across.low) * source.pitch,
+                         (np.array(across.offsets, np.intp) - self.across.low) * self.pitch,
                          np.arange(self.inputs))
         self.depth, self.taps = len(taps), np.append(taps, 0)
         self.cost = (<double>source.count * down.count * across.count * self.groups
@@ -180,19 +184,22 @@ cdef class Sweep(Op):
         cdef Index top = row * self.down.step + self.down.low, left = self.across.low
         if not self.padded:
             return source + (top * width + left) * pitch
-        cdef real* window = at(self.scratch, job)
-        cdef Index height = extent(&self.down, rows), n
-        cdef Index y = max(top, 0), x = max(left, 0)
-        cdef Index tall = min(top + height, self.source.height) - y
-        cdef Index wide = min(left + self.scratch.width, width) - x
-        memset(window, 0, ((samples - 1) * self.plane + height * self.line) * sizeof(real))
-        if tall > 0 and wide > 0:
-            for n in range(samples):
-                move(grid(source + n * self.source.size + (y * width + x) * pitch,
-                          width * pitch, 1),
-                     grid(window + n * self.plane + (y - top) * self.line + (x - left) * pitch,
-                          self.line, 1), tall, wide * pitch)
-        return window
+        cdef Index height = extent(&self.down, rows), span = self.scratch.width, n, y
+        cdef Index before = min(max(-left, 0), span)
+        cdef Index inside = max(min(left + span, width) - max(left, 0), 0)
+        cdef real* line
+        for n in range(samples):
+            for y in range(top, top + height):
+                line = at(self.scratch, job) + n * self.plane + (y - top) * self.line
+                if not 0 <= y < self.source.height or not inside:
+                    clear(line, self.line)
+                    continue
+                clear(line, before * self.pitch)
+                clear(line + (before + inside) * self.pitch, (span - before - inside) * self.pitch)
+                copy_rows(source + (y * width + max(left, 0)) * pitch, pitch,
+                          line + before * self.pitch, self.pitch, inside, pitch)
+            source += self.source.size
+        return at(self.scratch, job)
 
     cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
                     Span chosen, bint first) noexcept nogil:
@@ -260,7 +267,9 @@ cdef class ConvWeightGradient(Sweep):
     cdef const Index[::1] sums_rows
 
     def __init__(self, Tensor x, Tensor dy, down, across, Index groups, bint depthwise):
-        super().__init__(x, dy, down, across, groups, depthwise)
+        # This Product steps from pixel to pixel, and in powers of two they share a cache set.
+        gap = 16 if x.pitch % 64 == 0 and not depthwise else 0
+        super().__init__(x, dy, down, across, groups, depthwise, gap)
         self.sums = Tensor(0, self.outputs, self.depth, self.groups, whole_vectors(self.outputs))
         self.sums_rows = offsets(self.depth, self.groups * self.sums.pitch)
         sets = affordable_sums(self.sums.size, dy.count * dy.height * dy.width, 96)

@@ -1,9 +1,12 @@
 # Copies between the caller's NCHW arrays and the kernels' [row][column][channel] tensors.
 
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from cnn_ext.engine cimport Index, Job, Op, Port, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport LANES, at, claim, interleave, load, real, store, vec
+from cnn_ext.simd cimport LANES, at, claim, interleave, load, opaque, real, store, vec
+
+cdef enum:
+    SHORT_RUN = 256  # reals that are not worth a call to the C library
 
 # Where a matrix lies: element (i, j) is at data[i * i_step + j * j_step].
 cdef struct Grid:
@@ -57,14 +60,29 @@ cdef void transpose(const real* source, Index source_step, real* target, Index t
                                      target + j * target_step + i, target_step)
 
 
-cdef inline void copy_reals(real* target, const real* source, Index count) noexcept nogil:
+cdef inline void copy_rows(const real* source, Index source_step, real* target, Index target_step,
+                           Index rows, Index columns) noexcept nogil:
+    cdef Index _, v
+    if source_step == columns and target_step == columns:
+        rows, columns = 1, rows * columns
+    for _ in range(rows):
+        if LANES <= columns <= SHORT_RUN:
+            for v in range(columns // LANES):
+                store(opaque(target + v * LANES), load(source + v * LANES))
+            store(target + columns - LANES, load(source + columns - LANES))
+        else:
+            memcpy(target, source, columns * sizeof(real))
+        source += source_step
+        target += target_step
+
+
+cdef inline void clear(real* target, Index count) noexcept nogil:
     cdef Index i
-    if LANES <= count <= 32 * LANES:  # too short to be worth a call
-        for i in range(count // LANES):
-            store(target + i * LANES, load(source + i * LANES))
-        store(target + count - LANES, load(source + count - LANES))
+    if count < LANES:
+        for i in range(count):
+            opaque(target + i)[0] = 0
     else:
-        memcpy(target, source, count * sizeof(real))
+        memset(target, 0, count * sizeof(real))
 
 
 cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nogil:
@@ -72,10 +90,7 @@ cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nog
     cdef Index i, j
     cdef bint square = rows >= LANES and columns >= LANES
     if source.j_step == 1 and target.j_step == 1 and columns > 1:
-        if source.i_step == columns and target.i_step == columns:
-            rows, columns = 1, rows * columns
-        for i in range(rows):
-            copy_reals(target.data + i * target.i_step, source.data + i * source.i_step, columns)
+        copy_rows(source.data, source.i_step, target.data, target.i_step, rows, columns)
     elif source.i_step == 1 and target.i_step == 1 and rows > 1:
         move(grid(source.data, source.j_step, 1), grid(target.data, target.j_step, 1),
              columns, rows)

@@ -110,7 +110,7 @@ class Conv2d(Compiled):
 
         def add_backward(dy: Value) -> None:
             if not self.frozen:
-                passes.weight_gradient(x, dy)
+                passes.weight_gradient(plan.recall(x), dy)
                 if "bias" in self._names:
                     plan.add_sums(plan.kernels.BiasGradient(dy), self._parameters["bias"], "dbias")
             if x.needs_gradient:

@@ -1,4 +1,4 @@
-"""The three passes of a convolution, each done directly or by Winograd's method."""
+"""The three passes of a convolution, each by the method that suits its shape."""
 
 import itertools
 import math
@@ -78,6 +78,10 @@ class Passes:
     def depthwise(self) -> bool:
         return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
 
+    @property
+    def _taps_count(self) -> int:
+        return math.prod(self.weight.shape[2:])
+
     def forward(
         self, x: Value, y: Value, scale: Array | None, bias: Array | None, relu: bool
     ) -> None:
@@ -86,6 +90,16 @@ class Passes:
         self._correlate(x, y, down, across, scale, bias, relu)
 
     def input_gradient(self, dy: Value, dx: Value) -> None:
+        strides = self.axes[0].stride * self.axes[1].stride
+        if self._scatter_cycles(dy, dx) < min(
+            self._winograd_cycles(dy, dx), self._direct_cycles(dy, dx) / strides
+        ):
+            matrix = self.weight.storage.reshape(1, -1, self.weight.storage.shape[-1])
+            packed = pack_transposed(self.plan, matrix, dy.channels)
+            walks = [axis.forward() for axis in self.axes]
+            op = self.plan.kernels.ScatterGradient(dy, dx, *walks, packed)
+            self.plan.add(op, "dx (scattered)", self.flops)
+            return
         for down, across in itertools.product(*(axis.backward() for axis in self.axes)):
             self._correlate(dy, dx, down, across)
 
@@ -117,7 +131,7 @@ class Passes:
     ) -> None:
         """The forward pass or, without a bias, one walk of dx."""
         plan, kernels, backward = self.plan, self.plan.kernels, bias is None
-        flops = self.flops * len(down.taps) * len(across.taps) / math.prod(self.weight.shape[2:])
+        flops = self.flops * len(down.taps) * len(across.taps) / self._taps_count
         if winograd := self._winograd_pays(source, target):
             packed = self._pack(kernels.WinogradWeights, down, across, backward, scale)
             op = kernels.WinogradCorrelate(
@@ -159,18 +173,43 @@ class Passes:
         narrow = target.pitch == self.plan.kernels.lanes and self.groups == 1
         return across.in_pairs() if narrow else across
 
+    # Estimates of each method's cycles for one sample, fitted to measurements.
+
     def _winograd_pays(self, source: Value, target: Value) -> bool:
-        """Compares estimates of the cycles that each method takes."""
+        return self._winograd_cycles(source, target) < self._direct_cycles(source, target)
+
+    def _direct_cycles(self, source: Value, target: Value) -> float:
+        vectors = target.pitch // self.plan.kernels.lanes
+        per_tap = source.channels * vectors * (0.55 if vectors > 1 else 0.7)
+        return target.height * target.width * self._taps_count * per_tap
+
+    def _scatter_cycles(self, dy: Value, dx: Value) -> float:
+        if self.groups > 1:
+            return math.inf
+        lanes, taps = self.plan.kernels.lanes, self._taps_count
+        product = -(-taps * dx.channels // lanes) * (0.55 * dy.channels + 2)
+        return dy.height * dy.width * (product + 2 * taps * dx.pitch / lanes) + dx.size / lanes
+
+    def _winograd_cycles(self, source: Value, target: Value) -> float:
         kernel, lanes = self.axes[0].kernel, self.plan.kernels.lanes
         plain = all((a.kernel, a.stride, a.dilation) == (kernel, 1, 1) for a in self.axes)
         if not plain or kernel not in (3, 5) or self.groups > 1 or source.pitch % lanes:
-            return False
+            return math.inf
         inputs, outputs, side = source.pitch // lanes, target.pitch // lanes, 7 - kernel
-        products = source.channels * outputs  # FMAs for one tap of one pixel
-        tiles = self.plan.batch * -(-target.height // side) * -(-target.width // side)
-        per_tile = 20 * products + 120 * inputs + (70 + 20 * side) * outputs + 100
-        pixels = self.plan.batch * target.height * target.width
-        return tiles * per_tile + 120 * products < 0.55 * kernel**2 * pixels * products
+        products = source.channels * outputs * (1 if outputs > 1 else 1.4)
+        per_tile = 20 * products + 140 * inputs + (90 + 20 * side) * outputs + 150
+        tiles = -(-target.height // side) * -(-target.width // side)
+        return tiles * per_tile + 120 * products / self.plan.batch  # its weights are 4× as many
+
+
+def pack_transposed(plan: Plan, matrix: Array, depth: int) -> Array:
+    """The first `depth` columns of matrix[0], as the rows of a Product's B."""
+    op = plan.kernels.PackWeights(
+        matrix, depth, 1, np.zeros((1, 1), np.intp), True, None, plan.zeros
+    )
+    plan.add_setup(op, "pack", packing=True)
+    packed: Array = op.packed
+    return packed
 
 
 def _by_tap(storage: Array) -> Array:

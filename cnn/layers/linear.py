@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from cnn.arguments import Shape, choice, flag, optional_size, whole_number
 from cnn.arrays import Array
 from cnn.layers.compiled import INITIALISATIONS, Compiled, draw_weight_and_bias
+from cnn.layers.conv_passes import Walk, pack_transposed
 from cnn.parameter import Parameter
 from cnn.plan.builder import Plan, Value
 
@@ -47,9 +48,17 @@ class Linear(Compiled):
     def _lower(self, plan: Plan, x: Value, relu: bool = False) -> Value:
         kernels, weight, flops = plan.kernels, self._parameters["weight"], self.flops(x.shape)
         y = plan.value((self.out_features,), x.needs_gradient or not self.frozen)
-        plan.add(
-            kernels.LinearForward(x, y, weight.storage, self._storage("bias"), relu), "", flops
-        )
+        bias = self._storage("bias")
+        if not plan.training and plan.batch >= 64 and y.channels >= 32 and x.channels <= 2048:
+            # Weights that stay put repay packing, which lets a 1×1 convolution do the work.
+            packed, once = (
+                pack_transposed(plan, weight.storage[None], x.channels),
+                Walk(1, 1, [0], [0]),
+            )
+            op = kernels.Correlate(x, y, once, once, 1, False, packed, bias, relu)
+        else:
+            op = kernels.LinearForward(x, y, weight.storage, bias, relu)
+        plan.add(op, "", flops)
 
         def add_backward(dy: Value) -> None:
             if not self.frozen:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+REMAKE_FROM_VALUES = 2**18  # a smaller output stays in cache anyway
 
 
 def _new_table(plan: Plan, channels: int) -> Array:
@@ -83,8 +84,15 @@ class BatchNorm(Compiled):
             self._add_statistics(plan, x, table)
         else:
             plan.add_setup(kernels.NormTable(*self._table_arguments(table)), "table")
-        y = plan.value(x.shape, x.needs_gradient or learning)
-        plan.add(kernels.NormForward((x, y), table, relu))
+
+        def apply(what: str) -> Value:
+            y = plan.value(x.shape, x.needs_gradient or learning)
+            plan.add(kernels.NormForward((x, y), table, relu), what)
+            return y
+
+        y = apply("")
+        if x.size * plan.batch >= REMAKE_FROM_VALUES:
+            plan.remakes[y] = lambda: apply("input again")
 
         def add_backward(dy: Value) -> None:
             if from_batch:

@@ -44,6 +44,7 @@ class Plan:
         self.bytes = 0
         self._tape: list[tuple[str, Value, Callable[[Value], None]]] = []
         self._gradients: dict[Value, Value] = {}
+        self.remakes: dict[Value, Callable[[], Value]] = {}  # cheaper than keeping the value
 
     def value(self, shape: Shape, needs_gradient: bool = False, *, padded: bool = True) -> Value:
         lanes = self.kernels.lanes if padded else 1
@@ -103,6 +104,10 @@ class Plan:
 
         if y.needs_gradient:
             self._tape.append((self.name, y, behind_relu if relu else rule))
+
+    def recall(self, x: Value) -> Value:
+        """A forward value, for a backward rule. Made again, it never has to leave the cache."""
+        return self.remakes[x]() if x in self.remakes else x
 
     def send(self, x: Value, dx: Value) -> None:
         """Hands `x` a gradient. A value that is used twice gets the sum."""
