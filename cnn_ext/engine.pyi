@@ -38,6 +38,7 @@ class Op:
     whole: bool
 
 class PythonOp(Op):
+    function: Callable[[int], None]
     def __init__(
         self, function: Callable[[int], None], tensors: tuple[Tensor, ...] = ()
     ) -> None: ...
