@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import memory, race, report, speed, sweep
+from benchmarks import memory, race, report, resnet18, speed, sweep
 from benchmarks.contenders import PEERS
 from benchmarks.networks import NETWORKS
 
@@ -18,6 +18,7 @@ SUITES = {
     "threads": speed.threads,
     "race": race.race,
     "memory": memory.memory,
+    "resnet18": resnet18.resnet18,
     "accuracy": race.accuracy,
 }
 

@@ -35,7 +35,7 @@ def run_python(*arguments: str, **environment: str) -> tuple[float, str]:
         [sys.executable, *arguments], capture_output=True, text=True, env=os.environ | environment
     )
     if done.returncode:
-        raise SystemExit(f"python {' '.join(arguments)} failed:\n{done.stderr}")
+        raise SystemExit(f"python {' '.join(arguments)} failed:\n{done.stderr.strip()}")
     return time.perf_counter() - start, done.stdout
 
 

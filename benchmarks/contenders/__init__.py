@@ -29,6 +29,7 @@ class Case:
     network: Network
     batch: int
     channels_last: bool = False  # how x and dy lie in memory; their shape is always NCHW
+    file: str | None = None  # ONNX for cnn and ONNX Runtime to infer with, in place of the layers
 
     def x(self) -> Array:
         return self._draw(self.network.input_shape, seed=1)

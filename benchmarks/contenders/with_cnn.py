@@ -29,7 +29,7 @@ def train(case: Case) -> Call:
 
 
 def infer(case: Case) -> Call:
-    model, x = build(case.network), case.x()
+    model, x = cnn.load(case.file) if case.file else build(case.network), case.x()
     return lambda: model(x)
 
 

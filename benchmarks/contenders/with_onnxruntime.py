@@ -9,8 +9,9 @@ from benchmarks.contenders import Call, Case, onnx_graph, threads
 def infer(case: Case) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads()
+    options.add_free_dimension_override_by_name("batch", case.batch)
     session = onnxruntime.InferenceSession(
-        onnx_graph.serialize(case), options, providers=["CPUExecutionProvider"]
+        case.file or onnx_graph.serialize(case), options, providers=["CPUExecutionProvider"]
     )
     y = np.empty((case.batch, *case.network.shape), np.float32)
     binding = session.io_binding()
