@@ -30,7 +30,7 @@ Path = str | os.PathLike[str]
 def save(model: Sequential, path: Path) -> None:
     """Write `model` to `path`, atomically."""
     if os.fspath(path).lower().endswith(".onnx"):
-        raise ValueError(f"{path}: save writes safetensors; use cnn.onnx to write ONNX")
+        raise ValueError(f"{path}: save writes safetensors; use cnn.onnx.export to write ONNX")
     write_atomically(path, encode(describe(model), model.state_dict()))
 
 
@@ -43,7 +43,7 @@ def load(path: Path, layers: Iterable[type[Layer]] = ()) -> Sequential:
     reader = specs.LayerReader(layers)
     description, tensors = read(path)
     try:
-        return _rebuild(description, tensors, reader)
+        return rebuild(description, tensors, reader)
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"{path}: {error}") from error
 
@@ -147,9 +147,8 @@ def _check_sizes(model: Sequential, tensors: Tensors) -> None:
             raise ValueError(f"its architecture needs a tensor {prefix}{key} of shape {claimed}")
 
 
-def _rebuild(
-    description: dict[str, Any], tensors: Tensors, reader: specs.LayerReader
-) -> Sequential:
+def rebuild(description: dict[str, Any], tensors: Tensors, reader: specs.LayerReader) -> Sequential:
+    """The reverse of `describe`."""
     own = _list(description, "own_layers", (str,)) or []
     if missing := ", ".join(name for name in own if name not in reader.types):
         raise ValueError(f"it has layers of its author's: use cnn.load(path, layers=[{missing}])")
@@ -160,6 +159,12 @@ def _rebuild(
     )
     _check_sizes(model, tensors)
     model.load_state_dict({k: v for k, v in tensors.items() if not k.startswith(TRAINING)})
+    annotate(model, description)
+    return model
+
+
+def annotate(model: Sequential, description: dict[str, Any]) -> None:
+    """Give `model` the classes and preprocessing in `description`."""
     model.classes = _list(description, "classes", (int, float, str))
     if (bounds := _list(description, "input_range", (int, float))) is not None:
         if len(bounds) != 2 or not all(map(math.isfinite, bounds)):
@@ -167,7 +172,6 @@ def _rebuild(
         model.input_range = (bounds[0], bounds[1])
     if (picture := description.get("picture")) is not None:
         model.picture = Picture.from_config(picture)
-    return model
 
 
 def _list(description: dict[str, Any], key: str, types: tuple[type, ...]) -> list[Any] | None:
