@@ -32,6 +32,8 @@ from cnn.optim import SGD, Adam, AdamW
 from cnn.runtime import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
+    from cnn import onnx as onnx
+    from cnn import sklearn as sklearn
     from cnn.data import load_dataset
     from cnn.data.augment import Affine, Crop, Erase, Flip, Shift
     from cnn.embedding import prepare
@@ -70,6 +72,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in ("onnx", "sklearn"):  # these need extras, so `import *` leaves them out
+            return importlib.import_module(f"cnn.{name}")
         for module, names in _ON_USE.items():
             if name in names:
                 return getattr(importlib.import_module(module), name)
