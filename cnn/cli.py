@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -38,6 +39,8 @@ def explain(error: BaseException) -> str:
 
 def run(main: Callable[[list[str] | None], None], argv: list[str] | None = None) -> None:
     """Call a command's `main`, turning a user's mistake into one line and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main(argv)
         sys.stdout.flush()

@@ -103,7 +103,9 @@ class Config:
         with _about("augment"):
             listed = self.augment or []
             listed = listed if isinstance(listed, list) else [listed]
-            augment = [specs.make(spec, AUGMENTATIONS, "augmentation") for spec in listed]
+            augment: list[Any] = [
+                specs.make(spec, AUGMENTATIONS, "augmentation") for spec in listed
+            ]
         return Recipe(
             self.epochs, self.batch_size, schedule, augment, self.average, self.patience, self.seed
         )
@@ -147,7 +149,9 @@ def parse(text: str | bytes) -> Config:
         values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        remedy = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        context = str(error)  # it quotes the lines around the fault
+        remedy = "; indent with spaces, not tabs" if r"'\t'" in context else ""
+        remedy += "; replace the no-break spaces with plain ones" if "\xa0" in context else ""
         raise ValueError(f"{line}not valid YAML: {error.problem}{remedy}") from error
     except yaml.YAMLError as error:
         raise ValueError("it is not UTF-8 text: save it as that") from error
@@ -192,7 +196,10 @@ class _Loader(yaml.SafeLoader):
                     seen.add(name)
             if len(nodes) > MAX_VALUES:
                 raise ValueError(f"a config may hold {MAX_VALUES:,} values at most")
-        return super().construct_document(node)  # type: ignore[no-untyped-call]
+        return super().construct_document(node)
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -202,20 +209,15 @@ class _Dumper(yaml.SafeDumper):
 
 # PyYAML follows YAML 1.1, where 1e-4 is text and 010 is eight.
 for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    _side.add_implicit_resolver(
         "tag:yaml.org,2002:float",
         re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"),
         list("-+.0123456789"),
     )
-    _side.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    _side.add_implicit_resolver(
         "tag:yaml.org,2002:int", re.compile(r"^[0-9]+$"), list("0123456789")
     )
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: (
-        int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
-    ),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 def _flow(value: Any) -> str:

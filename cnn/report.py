@@ -39,7 +39,7 @@ def main(argv: list[str] | None = None) -> None:
             raise ValueError(f"the classes of {config.data} have changed: name data with --data")
         evaluation = final_evaluation(model, data, config, Team())
     title = os.path.basename(os.path.abspath(arguments.folder))
-    page = render(title, model, history, evaluation, config and config.to_yaml())
+    page = render(title, model, history, evaluation, config.to_yaml() if config else None)
     write_atomically(page_path, page.encode(errors="replace"))
     print(page_path)
 

@@ -4,6 +4,7 @@ A spec is `"ReLU"` or `{"Conv2d": {"out_channels": 8, ...}}`. A name is only eve
 table of classes, so reading a spec imports nothing.
 """
 
+import functools
 import inspect
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 MAX_DEPTH = 32
 INPUT_SIZES = ("in_channels", "in_features", "num_features")
+
+_signature = functools.lru_cache(inspect.signature)
 
 
 def choose(word: object, valid: Iterable[str], kind: str) -> str:
@@ -61,7 +64,7 @@ def named_arguments(cls: type, arguments: object) -> dict[str, Any]:
         raise ValueError(
             f"{cls.__name__} takes {{argument: value}} pairs, not {reprlib.repr(arguments)}"
         )
-    parameters = inspect.signature(cls).parameters
+    parameters = _signature(cls).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return dict(arguments)
     kind = f"{cls.__name__} argument"
@@ -126,9 +129,9 @@ class LayerReader:
         if depth > MAX_DEPTH:
             raise ValueError(f"layers may nest {MAX_DEPTH} deep at most")
         frozen = False
-        if isinstance(spec, dict) and "frozen" in spec:
+        if isinstance(spec, dict) and (flags := [k for k in spec if str(k).lower() == "frozen"]):
             spec = dict(spec)
-            frozen = spec.pop("frozen")
+            frozen = spec.pop(flags[0])
             if not isinstance(frozen, bool):
                 raise ValueError(f"frozen must be true or false, not {reprlib.repr(frozen)}")
         name, arguments = ("Sequential", spec) if isinstance(spec, list) else split(spec)

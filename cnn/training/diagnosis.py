@@ -36,8 +36,12 @@ def diagnose(history: History, task: Task, lr: float) -> list[str]:
     parts = np.array([part.mean() for part in np.array_split(losses, PARTS)])
     # How far chance alone moves the mean of a part.
     noise = 4 / math.sqrt(sum(history.curve.samples) / PARTS)
-    problem = _stuck_at_chance(history, task, parts, lr) or _unstable(parts, noise, lr)
-    problem = problem or _overfitting(history, task) or _underfitting(history, task, parts)
+    problem = (
+        _stuck_at_chance(history, task, parts, lr)
+        or _unstable(parts, noise, lr)
+        or _overfitting(history, task)
+        or _low_accuracy(history, task, parts, lr)
+    )
     return [problem] if problem else []
 
 
@@ -53,25 +57,30 @@ def _stuck_at_chance(history: History, task: Task, parts: Array, lr: float) -> s
     entropy, classes = -float(shares @ np.log(shares)), task.output_shape[0]
     level = parts[-2:].mean()
     guessing = 1 - history.accuracy[-1] > 0.85 * (1 - shares.max())
-    if not (guessing and 0.97 * entropy < level < 1.05 * math.log(classes)):
+    if not (guessing and 0.97 * entropy < level < 1.1 * math.log(classes)):
         return None
+    rate = f"{lr * 100:g}" if lr < 1e-4 else f"{lr / 10:g}, as a high one kills ReLUs"
     return (
         f"The loss is stuck at {level:.2f}, no better than guessing (ln {classes} = "
-        f"{math.log(classes):.2f}). Try a learning rate of {lr / 10:g}, since a high one kills "
-        f"ReLUs, or else {lr * 10:g}; and check that the labels belong to the images."
+        f"{math.log(classes):.2f}). Try a learning rate of {rate}; and check that the labels "
+        "belong to the images, and that the inputs are scaled to about 1."
     )
+
+
+def _calm(lr: float) -> str:
+    return f"Lower the learning rate to {lr / 10:g}, or use a larger batch or clip_norm."
 
 
 def _unstable(parts: Array, noise: float, lr: float) -> str | None:
     scale = abs(parts[0])
     lowest = np.minimum.accumulate(parts)
     margin = (0.1 + noise) * scale + 0.25 * np.abs(lowest)
-    remedy = f"Lower the learning rate to {lr / 10:g}, or use a larger batch or clip_norm."
     if parts[-2:].min() > lowest[-1] + margin[-1]:
-        return f"The loss rose from {lowest[-1]:.3g} to {parts[-1]:.3g}. {remedy}"
+        return f"The loss rose from {lowest[-1]:.3g} to {parts[-1]:.3g}. {_calm(lr)}"
     jumps = np.diff(parts) > 0.5 * margin[1:]
     if jumps.sum() >= 2:
-        return f"The loss swings between {parts[1:].min():.3g} and {parts[1:].max():.3g}. {remedy}"
+        low, high = parts[1:].min(), parts[1:].max()
+        return f"The loss swings between {low:.3g} and {high:.3g}. {_calm(lr)}"
     return None
 
 
@@ -88,13 +97,20 @@ def _overfitting(history: History, task: Task) -> str | None:
     )
 
 
-def _underfitting(history: History, task: Task, parts: Array) -> str | None:
+def _low_accuracy(history: History, task: Task, parts: Array, lr: float) -> str | None:
     if not history.accuracy:
         return None
     guessing = _class_shares(task).max()
     accuracy = max(history.accuracy[-1:] + history.validation_accuracy[-1:])
-    still_falling = parts[-2:].mean() < 0.9 * parts[4:6].mean()
-    if still_falling or accuracy >= guessing + 0.6 * (1 - guessing):
+    if accuracy >= guessing + 0.6 * (1 - guessing):
+        return None
+    losses = history.curve.points()[1]
+    if losses.max() > 2 * losses[0]:
+        return (
+            f"The loss rose from {losses[0]:.3g} to {losses.max():.3g}, and the model never "
+            f"recovered. {_calm(lr)}"
+        )
+    if parts[-2:].mean() < 0.9 * parts[4:6].mean():  # still learning
         return None
     which = "Training and validation accuracy are both" if task.validation else "Accuracy is"
     return (

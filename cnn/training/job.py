@@ -88,10 +88,18 @@ class Job:
 
 def load_data(config: Config, saved: Sequential | None) -> Dataset:
     """The config's data. Image files are read as `saved` expects, unless the config says how."""
-    picture = config.make_picture()
-    if picture is None and saved is not None and config.image_size is None:
-        picture = saved.picture
-    return load_dataset(config.data, image_size=config.image_size, picture=picture)
+    if saved is not None and config.picture is None and config.image_size is None:
+        return load_for(saved, config.data)
+    return load_dataset(config.data, image_size=config.image_size, picture=config.make_picture())
+
+
+def load_for(model: Sequential, source: str) -> Dataset:
+    """The data of `source`, by the model's rule for image files and at the size it trained on."""
+    data = load_dataset(source, picture=model.picture)
+    sides = (model.input_shape or ())[1:]
+    if len(sides) == 2 and sides[0] == sides[1] and sides != data.train.images.shape[2:]:
+        return load_dataset(source, image_size=sides[0])
+    return data
 
 
 def final_evaluation(model: Sequential, data: Dataset, config: Config, team: Team) -> Evaluation:
@@ -105,22 +113,21 @@ def final_evaluation(model: Sequential, data: Dataset, config: Config, team: Tea
 
 def evaluate_saved(model: Sequential, source: str) -> Evaluation:
     """`model` on the test split of `source`, else its validation split, else all of it."""
-    data = load_dataset(source, picture=model.picture)
+    data = load_for(model, source)
     splits = {"test": data.test, "validation": data.validation, "all": data.train}
     name, split = next((name, split) for name, split in splits.items() if split)
     shape = split.images.shape[1:]
-    if model.picture is not None and shape[1:] != model.picture.shape[1:]:
-        side = model.picture.shape[1]
-        if model.picture.shape[1:] == (side, side):  # as --image-size did in training
-            data = load_dataset(source, image_size=side)
-            split = {"test": data.test, "validation": data.validation}.get(name) or data.train
-            shape = split.images.shape[1:]
     if model.input_shape not in (None, shape):
         raise ValueError(
-            f"the model takes images of shape {model.input_shape}, but those of {source} have "
+            f"the model takes images of shape {model.input_shape}, but {source} gives "
             f"{shape}: name the model's own kind of data with --data"
         )
     classes = model.classes or list(range(model.output_shape(shape)[0]))
+    if model.output_shape(shape) != (len(classes),):
+        raise ValueError(
+            f"the model's output has shape {model.output_shape(shape)}, which is not a score for "
+            "each class: only classifiers can be evaluated"
+        )
     # The data may hold only some of the model's classes, and may name 7 as a folder does, "7".
     index = {str(label): position for position, label in enumerate(classes)}
     for label in np.flatnonzero(np.bincount(split.labels)):

@@ -74,7 +74,7 @@ class Loop:
         if start is not None:
             self._restore(start)
         model.classes, model.input_range = task.classes, task.input_range
-        if model.picture is None and len(task.input_shape) == 3:
+        if model.picture is None or model.picture.shape != task.input_shape:
             model.picture = infer_picture(task.training.images)
         self.team.from_leader(self._write_start)
 

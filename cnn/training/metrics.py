@@ -52,7 +52,7 @@ class Evaluation:
         cells = self.samples.labels * count + self.predicted
         return np.bincount(cells, minlength=count * count).reshape(count, count)
 
-    def mistakes(self, limit: int = MISTAKES_SHOWN) -> list[dict[str, Any]]:
+    def mistakes(self) -> list[dict[str, Any]]:
         """The first mistakes: each one's index among the images, its label and the prediction."""
         labels = self.samples.labels
         return [
@@ -61,7 +61,7 @@ class Evaluation:
                 "label": self.classes[labels[position]],
                 "predicted": self.classes[self.predicted[position]],
             }
-            for position in np.flatnonzero(self.predicted != labels)[:limit]
+            for position in np.flatnonzero(self.predicted != labels)[:MISTAKES_SHOWN]
         ]
 
     def as_dict(self) -> dict[str, Any]:

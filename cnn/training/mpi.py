@@ -20,7 +20,7 @@ from cnn.training.team import Team
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 3.0  # how long a failing rank waits to see whether all fail
+PATIENCE_SECONDS = 2.0  # how long a failing rank waits to see whether all fail
 
 
 class MpiTeam(Team):
@@ -77,7 +77,8 @@ class MpiTeam(Team):
             everyone, deadline = failures.Ibarrier(), time.monotonic() + PATIENCE_SECONDS
             while not everyone.Test():
                 if time.monotonic() > deadline:
-                    print(f"error on rank {self.rank}: {error!r}", file=sys.stderr, flush=True)
+                    cause = f"{type(error).__name__}: {error}"
+                    print(f"error on rank {self.rank}: {cause}", file=sys.stderr, flush=True)
                     self.communicator.Abort(1)
                 time.sleep(0.01)
             if self.rank == 0:

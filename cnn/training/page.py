@@ -14,7 +14,12 @@ from cnn.arrays import Array
 from cnn.layers import Conv2d, Layer
 from cnn.model import Sequential
 from cnn.training.history import History
-from cnn.training.metrics import MAX_MATRIX_CLASSES, Evaluation, commonest_confusions
+from cnn.training.metrics import (
+    MAX_MATRIX_CLASSES,
+    MISTAKES_SHOWN,
+    Evaluation,
+    commonest_confusions,
+)
 
 MAX_FILTERS = 32
 BLUE, ORANGE = "#2563b0", "#d9730d"
@@ -27,7 +32,7 @@ p { margin: 2px 0 8px; color: #525c68; }
 .problem { background: #fff4e0; border-left: 4px solid #d9730d; padding: 8px 12px; color: inherit; }
 .row, .tiles { display: flex; flex-wrap: wrap; }
 .row { gap: 0 32px; } .row > section { flex: 1 1 440px; min-width: 0; overflow-x: auto; }
-.row > section:has(table) { flex-basis: auto; }
+.row > section:has(table, pre) { min-width: fit-content; }
 .chart { flex: 1 1 300px; min-width: 0; }
 .tiles { gap: 8px; }
 figure { margin: 0; width: 68px; font-size: 12px; text-align: center; overflow-wrap: anywhere; }
@@ -139,9 +144,9 @@ def _mistakes(evaluation: Evaluation) -> str:
             f"{escape(str(mistake['predicted']))}</span>",
             f"image {mistake['index']}",
         )
-        for mistake in evaluation.mistakes(21)
+        for mistake in evaluation.mistakes()
     ]
-    note = f"The first {len(tiles)}: true class → prediction." if tiles else "There are none."
+    note = f"True class → prediction; {MISTAKES_SHOWN} at most." if tiles else "There are none."
     return _section("Mistakes", note, _tiles(tiles))
 
 

@@ -1,0 +1,72 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cnn
+from cnn.training import samples as module
+from cnn.training.batches import Batches
+from cnn.training.recipe import Recipe
+from cnn.training.samples import Samples, fingerprint
+
+
+def numbered(labels):
+    return Samples.of(np.arange(len(labels), dtype=np.float32)[:, None], labels)
+
+
+def epoch(count, size, least=1, seed=0, number=0):
+    recipe = Recipe(1, size, cnn.Constant(), (), None, None, seed)
+    batches = Batches(numbered(np.arange(count)), recipe, least)
+    found = []
+    for chunk in batches.chunks(number):
+        np.testing.assert_array_equal(chunk.images[:, 0], chunk.targets)
+        found += [chunk.targets[a:b].tolist() for a, b in itertools.pairwise(chunk.edges)]
+    assert len(found) == batches.steps
+    return found
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.integers(1, 600), st.integers(1, 70))
+def test_every_sample_comes_once_in_full_batches(count, size):
+    batches = epoch(count, size)
+    assert sorted(itertools.chain(*batches)) == list(range(count))
+    assert all(len(batch) == size for batch in batches[:-1])
+    assert 1 <= len(batches[-1]) <= size
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(9, [4, 5]), (10, [4, 4, 2]), (2, [2])])
+def test_a_stray_sample_joins_the_batch_before_it(count, sizes):
+    assert list(map(len, epoch(count, 4, least=2))) == sizes
+
+
+def test_the_shuffle_follows_the_seed_and_the_epoch():
+    assert epoch(50, 8) == epoch(50, 8)
+    assert epoch(50, 8) != epoch(50, 8, seed=1)
+    assert epoch(50, 8) != epoch(50, 8, number=1)
+
+
+def test_sorted_labels_are_split_by_class():
+    labels = np.repeat([0, 1, 2, 4], [100, 30, 2, 1])
+    training, validation = numbered(labels).split(0.1, seed=0, by_class=True)
+    assert np.bincount(validation.labels, minlength=5).tolist() == [10, 3, 1, 0, 0]
+    assert sorted([*training.rows, *validation.rows]) == list(range(len(labels)))
+    other = numbered(labels).split(0.1, seed=1, by_class=True)[1]
+    assert other.rows.tolist() != validation.rows.tolist()
+
+
+def test_a_split_that_would_be_empty_is_refused():
+    with pytest.raises(ValueError, match="no class has a second sample"):
+        numbered(np.arange(3)).split(0.5, seed=0, by_class=True)
+
+
+def test_the_fingerprint_sees_any_change_and_no_stride(monkeypatch):
+    monkeypatch.setattr(module, "BLOCK_BYTES", 20_000)
+    images = np.random.default_rng(0).integers(0, 255, (50, 1, 32, 32), np.uint8)
+    variants = [images, images[::-1], images[:, :, ::-1], images.reshape(50, 1, 16, 64)]
+    for place in (0, 7, 8191, 19_455, images.size - 1):
+        variants.append(images.copy())
+        variants[-1].flat[place] += 1
+    assert len({fingerprint(variant) for variant in variants}) == len(variants)
+    assert fingerprint(np.asfortranarray(images)) == fingerprint(images)
