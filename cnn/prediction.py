@@ -169,7 +169,9 @@ def _answer_array(model: "Sequential", array: Array, name: str) -> Batch:
     try:
         probabilities = _probabilities(model, images)
     except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        shapes = f" has shape {array.shape}, and the model's input is {model.input_shape}"
+        mismatch = model.input_shape not in (None, images.shape[1:])
+        raise ValueError(f"{name}{shapes if mismatch else ''}: {error}") from None
     return Batch([name], True, images, probabilities, np.zeros(len(images), bool))
 
 
@@ -208,7 +210,7 @@ def _check_scale(images: Array, trained_range: tuple[float, float], name: str) -
     if not math.isfinite(least + most):
         raise ValueError(f"{name} holds NaN or infinity: mend those images or leave them out")
     if max(most, -least) > 4 * max(reach, 1):
-        pixels = reach <= 1.05 and least >= 0 and most <= 256
+        pixels = low > -0.05 and high < 1.05 and least >= 0 and most <= 256
         remedy = "divide by 255, or pass uint8" if pixels else "scale it as they were"
         raise ValueError(f"{seen}: {remedy}")
     # Noise dips below zero too, but in a normalised image much of the background is there.

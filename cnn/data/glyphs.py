@@ -60,7 +60,7 @@ def _with_margin(page: Image.Image) -> Image.Image:
     if not even_paper or middle.mean() < 0.1 or marks[_box(marks)].size < 0.6 * marks.size:
         return page
     # Strokes enclose paper. A solid shape is a sheet on a table or a shadow, unless it is a 1.
-    if min(solidity(marks), solidity(marks.T)) > 0.85 and np.ptp(marks.shape) < max(page.size) / 2:
+    if _is_solid(marks) and np.ptp(marks.shape) < max(page.size) / 2:
         return page
     return ImageOps.expand(page, max(page.size) // 4, int(paper))
 
@@ -149,9 +149,9 @@ def _edge_energy(plane: Plane, noise: float) -> float:
 
 def _glyph_marks(ink: Plane, floor: float) -> Plane | None:
     """Which pixels belong to the glyph."""
-    if ink.max() < 1.5 * floor:
-        return None
     marks = ink > max(floor, 0.33 * float(ink.max()))
+    if not marks.any():
+        return None
     cell = max(1, max(ink.shape) // _GRID)
     rows, columns = np.nonzero(marks)
     grid = np.zeros([(size - 1) // cell + 1 for size in ink.shape], bool)
@@ -164,16 +164,27 @@ def _glyph_marks(ink: Plane, floor: float) -> Plane | None:
     drop = _largest((ink - spread(ink, 7, np.minimum))[rows, columns], patch)
 
     # What runs off the page is more likely a finger, a shadow or the table.
-    cut_off = ((low <= cell) | (high >= np.subtract(ink.shape, cell))).any(axis=1)
+    cut_off = np.minimum(low, ink.shape - high).min(axis=1) <= cell
     off_centre = np.abs((low + high) / ink.shape - 1).max(axis=1)
-    shadow = (peak < 0.5) & (drop - floor < 0.4 * peak) & cut_off
-    at_the_rim = (cut_off | (peak < 0.3)) & (off_centre > 0.85)
-    ruling = (peak < 0.3) & ((high - low) @ [8, -1] < 0)  # eight times as wide as it is high
-    weight[shadow | at_the_rim | ruling] = 0
-    main = np.argmax(weight * np.where(cut_off, 0.15, 1) * (1.1 - off_centre**2))
-    if not weight[main]:
+    faint, soft = peak < 0.3, (peak < 0.55) & (drop - floor < 0.4 * peak)
+    at_the_rim = (cut_off | faint) & (off_centre > 0.8)
+    ruling = faint & ((high - low) @ [5, -1] < 0)  # five times as wide as it is high
+    weight[(soft & cut_off) | at_the_rim | ruling] = 0
+    score = weight * np.where(cut_off, 0.15, 1) * (1.1 - off_centre**2) * (peak > 1.6 * floor)
+    main = int(np.argmax(score))
+    if not score[main]:
         return None
-    chosen = np.arange(len(weight)) == main
+    marks[rows, columns] = _neighbours(main, weight, low, high, cut_off)[patch]
+    glyph = marks[_box(marks)]
+    size = max(glyph.shape) / min(ink.shape)
+    speck = max(glyph.shape) < 4 or size < _LEAST_SIZE * (2 if faint[main] else 1)
+    shadow = soft[main] and size > 0.8 and _is_solid(glyph)
+    return None if speck or shadow else marks
+
+
+def _neighbours(main: int, weight: Plane, low: Plane, high: Plane, cut_off: Plane) -> Plane:
+    """Which patches go with the main one, given the corners of their boxes: a pen may be lifted."""
+    chosen: Plane = np.arange(len(weight)) == main
     while True:
         start, end = low[chosen].min(axis=0), high[chosen].max(axis=0)
         size = (end - start).max()
@@ -182,12 +193,12 @@ def _glyph_marks(ink: Plane, floor: float) -> Plane | None:
         modest = ~cut_off | ((high - low).max(axis=1) < 1.5 * size)
         joins = ~chosen & (weight > 0) & (gap < reach) & modest
         if not joins.any():
-            break
+            return chosen
         chosen |= joins
-    if size < max(4, _LEAST_SIZE * min(ink.shape)):
-        return None
-    marks[rows, columns] = chosen[patch]
-    return marks
+
+
+def _is_solid(marks: Plane) -> bool:
+    return min(solidity(marks), solidity(marks.T)) > 0.85
 
 
 def _largest(values: Plane, patch: Plane) -> Plane:
