@@ -25,6 +25,8 @@ cdef struct Stage:
     bint fixed  # it keeps partial sums, so its split must not follow the thread count
     bint python
     double cost
+    # The share of the stage to run now: a run of its pieces, and one turn of each one's slices.
+    Index first_piece, most_pieces, turn, turns
 
 
 cdef class Tensor:
@@ -57,6 +59,8 @@ cdef class Program:
 
     cdef void execute(self, Index start, Index stop, const Port* ports, Index samples,
                       int threads) noexcept nogil
+    cdef int run_in_turns(self, Stage stage, const Port* ports, Index samples,
+                          int threads) except -1
     cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
                         Index threads) noexcept nogil
     cdef void run_pieces(self, const Stage* stage, Job job, Index groups, Span pieces,

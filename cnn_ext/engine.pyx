@@ -20,7 +20,7 @@ cdef extern from "host.h" nogil:
 
 cdef enum:
     MAX_PORTS = 3
-    CYCLES_BETWEEN_SIGNALS = 200_000_000
+    CYCLES_BETWEEN_SIGNALS = 500_000_000
 
 openmp = HAS_OPENMP
 build_flags = BUILD_FLAGS.decode()
@@ -40,8 +40,8 @@ def count_cpus():
 
 
 def set_threads(int limit, int openmp_default):
-    global thread_limit, untouched_openmp_limit
-    thread_limit, untouched_openmp_limit = limit, openmp_default
+    global thread_limit, untouched_openmp_limit, serial_until
+    thread_limit, untouched_openmp_limit, serial_until = limit, openmp_default, 0
 
 
 def get_threads():
@@ -126,7 +126,8 @@ cdef class Program:
             stage.first_op, stage.stop_op = i, i + len(planned.ops)
             stage.groups, stage.parts, stage.blocks = planned.groups, planned.parts, planned.blocks
             stage.slice_size, stage.cost = planned.slice_size, planned.cost
-            stage.fixed = planned.fixed
+            stage.fixed, stage.turns = planned.fixed, 1
+            stage.most_pieces = stage.groups * stage.parts * stage.blocks
             stage.python = isinstance(planned.ops[0], PythonOp)
             i = stage.stop_op
             self.stage_count += 1
@@ -151,19 +152,20 @@ cdef class Program:
                 ports[held] = port_of(&views[held])
                 held += 1
             while start < self.stage_count:
-                if self.stages[start].python:
-                    self.ops[self.stages[start].first_op].function(samples)
-                    start += 1
-                    continue
                 stop, cost = start, 0
                 while stop < self.stage_count and not self.stages[stop].python:
                     cost += self.stages[stop].cost
-                    stop += 1
                     if cost > CYCLES_BETWEEN_SIGNALS:
                         break
-                with nogil:
-                    self.execute(start, stop, ports, samples, threads)
-                start = stop
+                    stop += 1
+                if stop > start:
+                    with nogil:
+                        self.execute(start, stop, ports, samples, threads)
+                elif self.stages[start].python:
+                    self.ops[self.stages[start].first_op].function(samples)
+                else:
+                    self.run_in_turns(self.stages[start], ports, samples, threads)
+                start = max(stop, start + 1)
                 if start < self.stage_count:
                     PyErr_CheckSignals()
         finally:
@@ -190,6 +192,23 @@ cdef class Program:
             self.run_stage(&self.stages[i], ports, samples, min(threads, self.max_threads))
         restore_mode(mode)
 
+    cdef int run_in_turns(self, Stage stage, const Port* ports, Index samples,
+                          int threads) except -1:
+        """Run a long stage a piece for each thread at a time, so that Ctrl-C answers."""
+        cdef Index pieces = min(stage.groups, samples) * stage.parts * stage.blocks, turn
+        cdef uint64_t mode
+        stage.fixed, stage.most_pieces = True, min(threads, self.max_threads)
+        stage.turns = 1 + <Index>(stage.cost / pieces / CYCLES_BETWEEN_SIGNALS)
+        while stage.first_piece < pieces:
+            for turn in range(stage.turns):
+                PyErr_CheckSignals()
+                with nogil:
+                    stage.turn, mode = turn, enter_kernel_mode()
+                    self.run_stage(&stage, ports, samples, stage.most_pieces)
+                    restore_mode(mode)
+            stage.first_piece += stage.most_pieces
+        return 0
+
     cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
                         Index threads) noexcept nogil:
         cdef Job job
@@ -207,7 +226,7 @@ cdef class Program:
             pieces = min(groups * stage.parts, threads)
             groups = pieces if stage.parts == 1 else gcd(gcd(stage.groups, samples), pieces)
             job.parts = pieces // groups
-        pieces = groups * job.parts * job.blocks
+        pieces = min(groups * job.parts * job.blocks - stage.first_piece, stage.most_pieces)
         if threads == 1 or pieces == 1:
             self.run_pieces(stage, job, groups, share(pieces, 0, 1), samples)
             return
@@ -225,16 +244,17 @@ cdef class Program:
     cdef void run_pieces(self, const Stage* stage, Job job, Index groups, Span pieces,
                          Index samples) noexcept nogil:
         cdef Index piece, slices, cut, i
-        cdef Span group, chunk
+        cdef Span group, cuts, chunk
         cdef bint timed = self.seconds != NULL and job.thread == 0
         cdef double started = now() if timed else 0, ended
-        for piece in range(pieces.start, pieces.stop):
+        for piece in range(stage.first_piece + pieces.start, stage.first_piece + pieces.stop):
             job.block = piece % job.blocks
             job.part = piece // job.blocks % job.parts
             job.group = piece // (job.blocks * job.parts)
             group = share(samples, job.group, groups)
             slices = ceil_div(group.stop - group.start, stage.slice_size)
-            for cut in range(slices):
+            cuts = share(slices, stage.turn, stage.turns)
+            for cut in range(cuts.start, cuts.stop):
                 chunk = share(group.stop - group.start, cut, slices)
                 job.first, job.count = group.start + chunk.start, chunk.stop - chunk.start
                 job.fresh = cut == 0
