@@ -170,6 +170,7 @@ SCALE: int
 SHIFT: int
 MEAN_DY: int
 MEAN_DY_XHAT: int
+XHAT_ERROR: int
 NORM_TABLE_ROWS: int
 
 class NormMoments(PixelOp):

@@ -17,7 +17,7 @@ from cnn_ext.simd cimport (
 )
 
 cpdef enum:
-    MEAN, INVERSE_STD, SCALE, SHIFT, MEAN_DY, MEAN_DY_XHAT, NORM_TABLE_ROWS
+    MEAN, INVERSE_STD, SCALE, SHIFT, MEAN_DY, MEAN_DY_XHAT, XHAT_ERROR, NORM_TABLE_ROWS
 
 cdef enum:
     ORIGIN, DEVIATIONS, SQUARES, COUNT, MOMENT_ROWS
@@ -105,6 +105,7 @@ cdef class NormTable(Op):
         # The second term makes up for rounding the mean, which matters where x barely varies.
         self.table[SHIFT, c] = <real>((self.beta[c] if self.affine else 0)
                                       + (<real>mean - mean) * self.table[SCALE, c])
+        self.table[XHAT_ERROR, c] = <real>((mean - <real>mean) * inverse_std)
 
 
 cdef class NormStatistics(NormTable):
@@ -253,10 +254,13 @@ cdef class NormGradients(Op):
             store(&self.table[MEAN_DY_XHAT, v * LANES],
                   sum_strided(sums + pitch + v * LANES, sets, 2 * pitch))
         for c in range(self.partial.channels):
+            # The passes work xhat out from the rounded mean, so it is too large by XHAT_ERROR.
+            self.table[MEAN_DY_XHAT, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY, c]
             if self.learning:
                 self.dbeta[c], self.dgamma[c] = self.table[MEAN_DY, c], self.table[MEAN_DY_XHAT, c]
             self.table[MEAN_DY, c] *= self.share
             self.table[MEAN_DY_XHAT, c] *= self.share
+            self.table[MEAN_DY, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY_XHAT, c]
 
 
 cdef class NormBackward(NormPass):
