@@ -1,7 +1,10 @@
 """Compares a layer's backward pass with central differences, in float64."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +16,7 @@ from cnn.plan.sessions import Training
 
 FLOAT64 = np.dtype(np.float64)
 STEPS = (1e-6, 1e-8, 1e-4)  # the later ones get a say where a kink or rounding spoils the first
+NUDGE = 0.01  # of an array's largest value
 
 
 class GradientError(ValueError):
@@ -25,31 +29,37 @@ def check_gradients(
     """Checks dx (named "x") and each trainable parameter's gradient, on a copy of `layer`.
 
     Returns each one's error, relative to its largest entry, or raises a GradientError that names
-    those above `tolerance`. Of a large array, `entries` are drawn and tried one by one.
+    those above `tolerance`. Each array is moved as a whole, and `entries` of it one by one.
+    The check is made a little way from x and the weights, which may lie on kinks: blank pixels
+    and zero biases put every ReLU at 0, where it has no slope.
     """
     batch = as_batch(x)
     inputs = np.array(batch / 255 if batch.dtype == np.uint8 else batch, FLOAT64)
     if not len(inputs) or not np.isfinite(inputs).all():
         raise ValueError("check_gradients needs at least one sample, and finite values")
     twin = _float64_copy(layer, inputs)
-    session, rng = Training(twin, inputs.shape, FLOAT64), np.random.default_rng(seed)
+    # A stream apart from default_rng(seed), which may have made x: dy = x would hide a transpose.
+    session, rng = Training(twin, inputs.shape, FLOAT64), np.random.default_rng(seed).spawn(1)[0]
     masks, dy = twin.random_state(), rng.standard_normal(session.output_shape)
-
-    def output() -> Array:
-        twin.load_random_state(masks)
-        return session.forward(inputs)
-
-    noise = 1e-15 * float(np.linalg.norm(output() * dy))
-    analytic = {"x": session.backward(dy), **twin.grads}
     arrays = {"x": inputs} | {key: p.value for key, p in twin._trainable().items()}
-    errors = {}
-    for name, array in arrays.items():
-        gradient = analytic[name]
-        chosen = rng.choice(array.size, min(entries, array.size), replace=False)
-        places = [np.unravel_index(i, array.shape) for i in {*chosen, np.abs(gradient).argmax()}]
-        errors[name] = float(
-            np.max([_error(output, dy, array, p, gradient, noise, tolerance) for p in places])
+    for array in arrays.values():
+        array += NUDGE * (np.abs(array).max() or 1) * rng.random(array.shape)
+
+    def terms() -> Array:
+        """Of the loss whose gradient `backward(dy)` claims to give."""
+        twin.load_random_state(masks)
+        weighted: Array = session.forward(inputs) * dy
+        return weighted
+
+    middle = terms()
+    analytic = {"x": session.backward(dy), **twin.grads}
+    errors = {
+        name: max(
+            _error(terms, middle, array, analytic[name], direction, tolerance)
+            for direction in _directions(analytic[name], entries, rng)
         )
+        for name, array in arrays.items()
+    }
     if wrong := [f"{n} (by {e:.2g})" for n, e in errors.items() if not e <= tolerance]:
         raise GradientError(
             f"{type(layer).__name__} has a wrong gradient for {', '.join(wrong)}, "
@@ -70,37 +80,40 @@ def _float64_copy(layer: Layer, x: Array) -> Layer:
     return twin
 
 
+def _directions(gradient: Array, entries: int, rng: np.random.Generator) -> Iterator[Array]:
+    """Unit vectors: one that moves every entry, and some that move a single one."""
+    everything = rng.standard_normal(gradient.shape)
+    yield everything / np.linalg.norm(everything)
+    chosen = rng.choice(gradient.size, min(entries, gradient.size), replace=False)
+    for index in {*chosen, np.abs(gradient).argmax()}:
+        single = np.zeros(gradient.shape)
+        single.flat[index] = 1
+        yield single
+
+
 def _error(
-    output: Callable[[], Array],
-    dy: Array,
+    terms: Callable[[], Array],
+    middle: Array,
     array: Array,
-    place: tuple[np.intp, ...],
     gradient: Array,
-    noise: float,
+    direction: Array,
     tolerance: float,
 ) -> float:
-    """How far one entry of `gradient` is from the slope of sum(output * dy)."""
-    start, claimed, best = float(array[place]), float(gradient[place]), np.inf
-    if not np.isfinite(claimed):
-        return np.inf
+    """How far the slope that `gradient` claims along `direction` is from the measured one."""
+    if not np.isfinite(gradient).all():
+        return math.inf
+    start, claimed, best = array.copy(), float((gradient * direction).sum()), math.inf
+    noise, largest = 1e-14 * float(np.linalg.norm(middle)), float(np.abs(gradient).max())
     for relative_step in STEPS:
-        step, sides = relative_step * max(1, abs(start)), []
-        for value in (start + step, start - step):
-            array[place] = value
-            sides.append(output())
-        array[place] = start
-        slope = float(((sides[0] - sides[1]) * dy).sum()) / (2 * step)
-        scale = max(
-            float(np.abs(gradient).max()), abs(slope), 10 * noise / step / tolerance, 1e-300
-        )
-        best = min(best, abs(slope - claimed) / scale)
+        step, slopes = relative_step * max(1, float(np.abs(start * direction).max())), []
+        for move in (step, -step):
+            array[...] = start + move * direction
+            slopes.append(float((terms() - middle).sum()) / move)
+        array[...] = start
+        central = sum(slopes) / 2
+        scale = max(largest, abs(central), noise / step / tolerance, 1e-300)
+        # A kink within the step lies on one side, and leaves the other side's slope right.
+        best = min(best, *(abs(slope - claimed) / scale for slope in (central, *slopes)))
         if best <= tolerance:
-            return best
-    # On a kink, such as ReLU at 0 or a tie in a maximum, any slope between its two sides is right.
-    middle = output()
-    up, down = (float(((side - middle) * dy).sum()) / step for side in sides)
-    margin = tolerance * scale
-    on_kink = abs(up + down) > 0.01 * scale
-    return (
-        0.0 if on_kink and min(up, -down) - margin <= claimed <= max(up, -down) + margin else best
-    )
+            break
+    return best
