@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,12 @@ from cnn.plan.runner import PlanCache
 from cnn.plan.schedule import MAX_PIECES, Step
 
 
+def _betas(name: str, value: object) -> tuple[float, ...]:
+    if len(betas := numbers(name, value, 0)) != 2 or max(betas) >= 1:
+        raise ValueError(f"{name} must be two numbers below 1, not {value!r}")
+    return betas
+
+
 class Optimizer:
     """`clip_norm` scales all gradients down together, so that their norm is at most that.
 
@@ -27,13 +33,25 @@ class Optimizer:
 
     _kernel: ClassVar[str]
     _slot_names: ClassVar[tuple[str, ...]]  # what it remembers for each weight
+    _checks: ClassVar[dict[str, Callable[[str, object], object]]] = {
+        "lr": number,
+        "weight_decay": number,
+        "clip_norm": lambda name, value: None if value is None else number(name, value),
+    }
 
     def __init__(self, lr: float, weight_decay: float, clip_norm: float | None) -> None:
-        self.lr = number("lr", lr)
-        self.weight_decay = number("weight_decay", weight_decay)
-        self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
+        self.lr, self.weight_decay, self.clip_norm = lr, weight_decay, clip_norm
         self._slots: dict[Parameter, dict[str, Parameter]] = {}
         self._sessions: PlanCache[_Session] = PlanCache()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._checks:
+            value = self._checks[name](name, value)
+        elif not name.startswith("_"):
+            raise AttributeError(
+                f"{type(self).__name__} has no setting {name}: it has {', '.join(self._checks)}"
+            )
+        vars(self)[name] = value
 
     def config(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
@@ -134,6 +152,11 @@ class SGD(Optimizer):
     """Stochastic gradient descent. `weight_decay` is an L2 penalty."""
 
     _kernel, _slot_names = "SgdUpdate", ("momentum_buffer",)
+    _checks = Optimizer._checks | {
+        "momentum": number,
+        "dampening": lambda name, value: number(name, value, 0, 1),
+        "nesterov": flag,
+    }
 
     def __init__(
         self,
@@ -146,9 +169,7 @@ class SGD(Optimizer):
         clip_norm: float | None = None,
     ) -> None:
         super().__init__(lr, weight_decay, clip_norm)
-        self.momentum = number("momentum", momentum)
-        self.dampening = number("dampening", dampening, 0, 1)
-        self.nesterov = flag("nesterov", nesterov)
+        self.momentum, self.dampening, self.nesterov = momentum, dampening, nesterov
         if nesterov and (not momentum or dampening):
             raise ValueError("nesterov needs a momentum above 0, and no dampening")
 
@@ -160,6 +181,7 @@ class Adam(Optimizer):
     """Adam. `weight_decay` is an L2 penalty."""
 
     _kernel, _slot_names = "AdamUpdate", ("exp_avg", "exp_avg_sq")
+    _checks = Optimizer._checks | {"betas": _betas, "eps": number}
     _decoupled: ClassVar[bool] = False
 
     def __init__(
@@ -172,9 +194,7 @@ class Adam(Optimizer):
         clip_norm: float | None = None,
     ) -> None:
         super().__init__(lr, weight_decay, clip_norm)
-        self.betas, self.eps = numbers("betas", betas, 0), number("eps", eps)
-        if len(self.betas) != 2 or max(self.betas) >= 1:
-            raise ValueError(f"betas must be two numbers below 1, not {betas!r}")
+        self.betas, self.eps = betas, eps
 
     def _own_settings(self) -> tuple[float, float, float, float]:
         return self.betas[0], self.betas[1], self.eps, self._decoupled
