@@ -12,11 +12,16 @@ CACHE_LINE = 64
 FLOAT32 = np.dtype(np.float32)
 
 
+def check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Refuses what no machine could hold, for which NumPy would raise a ValueError."""
+    if math.prod(shape) >= 2**46:
+        raise MemoryError(f"cannot hold an array of shape {shape}")
+    return shape
+
+
 def allocate(shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = True) -> Array:
     """An array that starts on a cache line, and may be read a vector past its end."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size >= 2**48:
-        raise MemoryError(f"cannot hold an array of shape {shape}")
+    size = math.prod(check_size(shape)) * np.dtype(dtype).itemsize
     memory = (np.zeros if zeroed else np.empty)(size + 2 * CACHE_LINE, np.uint8)
     start = -memory.__array_interface__["data"][0] % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,6 +1,7 @@
 """What every layer can do, and how a layer written in NumPy joins a compiled model."""
 
 import inspect
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -29,6 +30,7 @@ class Layer:
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _parameters: dict[str, Parameter]
     _runner: Runner
+    _entropy: int  # stands in for a seed, so that a copy draws the same missing weights
     _frozen = False
     _seed: tuple[int, ...] | None = None
     _grads: tuple[list[Array | None], dict[str, Array]] | None = None
@@ -39,10 +41,16 @@ class Layer:
                 f"{cls.__name__} defines {min(overridden)}, which a model would never call: "
                 "subclass cnn.Layer, and define compute(x) and gradient(x, dy) instead"
             )
+        if cls._lower is not Layer._lower and (unused := {"compute", "gradient"} & {*vars(cls)}):
+            raise TypeError(
+                f"{cls.__name__} defines {min(unused)}, which a compiled layer would never call: "
+                "subclass cnn.Layer instead"
+            )
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         layer = super().__new__(cls)
         vars(layer).update(_parameters={}, _runner=Runner(), _arguments=(arguments, keywords))
+        layer._entropy = int.from_bytes(os.urandom(16))
         return layer
 
     def __init__(self, **parameters: ArrayLike) -> None:
@@ -73,10 +81,9 @@ class Layer:
         """The arguments that make this layer again."""
         if type(self).__init__ is Layer.__init__:
             return dict(self._arguments[1])
-        bound = inspect.signature(type(self).__init__).bind(
-            self, *self._arguments[0], **self._arguments[1]
-        )
-        return dict(list(bound.arguments.items())[1:])
+        positional, keywords = self._arguments
+        bound = inspect.signature(type(self).__init__).bind_partial(self, *positional)
+        return dict(list(bound.arguments.items())[1:]) | keywords
 
     # Running
 
@@ -153,6 +160,11 @@ class Layer:
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name in self._parameter_names():
             self.load_state_dict({**self.state_dict(), name: value})
+        elif isinstance(value, Layer) and any(n._parameter_names() for _, n in value._leaves()):
+            raise TypeError(
+                f"a layer kept in the attribute {name!r} would be neither trained nor saved: "
+                "put it in a Sequential or a Residual"
+            )
         else:
             super().__setattr__(name, value)
 

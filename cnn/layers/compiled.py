@@ -11,7 +11,7 @@ import numpy as np
 
 from cnn import runtime
 from cnn.arguments import Shape
-from cnn.arrays import Array
+from cnn.arrays import Array, check_size
 from cnn.layers.base import Layer
 from cnn.parameter import Parameter
 
@@ -27,20 +27,26 @@ class Compiled(Layer):
     _size_name: ClassVar[str] = ""  # the argument that may be None: the size of the input
     _names: tuple[str, ...] = ()  # of the parameters
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if overridden := {"compute", "gradient"} & vars(cls).keys():
-            raise TypeError(
-                f"{cls.__name__} defines {min(overridden)}, which a compiled layer would never "
-                "call: subclass cnn.Layer instead"
-            )
+    def _left_out(self, name: str) -> bool:
+        return bool(self._size_name) and name in ("weight", "bias") and name not in self._names
+
+    def __getattr__(self, name: str) -> Any:
+        return None if self._left_out(name) else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name in vars(self):
             raise AttributeError(f"{name} is fixed: make a new {type(self).__name__} instead")
+        if self._left_out(name):
+            raise AttributeError(f"this {type(self).__name__} was made without a {name}")
         super().__setattr__(name, value)
 
+    @property
+    def _has_users_constructor(self) -> bool:
+        return not type(self).__init__.__module__.startswith("cnn.")
+
     def config(self) -> dict[str, Any]:
+        if self._has_users_constructor:
+            return super().config()
         names = list(inspect.signature(type(self).__init__).parameters)[1:]
         return {
             name: name in self._names if name == "bias" else getattr(self, name)
@@ -49,6 +55,8 @@ class Compiled(Layer):
         }
 
     def __repr__(self) -> str:
+        if self._has_users_constructor:
+            return super().__repr__()
         defaults = inspect.signature(type(self).__init__).parameters
         shown = []
         for name, value in self.config().items():
@@ -103,7 +111,7 @@ class Compiled(Layer):
                 f"{self!r} does not know its {self._size_name} yet: give the model an "
                 "input_shape, or run it on a batch"
             )
-        return self._create(size, np.random.default_rng(self._seed))
+        return self._create(size, np.random.default_rng(self._seed or self._entropy))
 
     def _adopt(self, parameters: dict[str, Parameter]) -> None:
         if self._size is None and parameters:
@@ -118,8 +126,7 @@ def draw_weight_and_bias(
     shape: Shape, biased: bool, init: str, rng: Generator
 ) -> dict[str, Parameter]:
     """For a weight of [outputs, inputs] or [outputs, inputs, height, width]."""
-    if math.prod(shape) >= 2**46:
-        raise MemoryError(f"cannot hold a weight of shape {shape}")
+    check_size(shape)
     fan_in, fan_out = math.prod(shape[1:]), math.prod(shape) // shape[1]
     bias = np.zeros(shape[0], np.float32)
     if init == "torch":

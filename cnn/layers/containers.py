@@ -43,7 +43,10 @@ class Container(Layer):
 def _output_of(name: str, layer: Layer, shape: Shape) -> Shape:
     """`layer.output_shape`, with the layer's place in any error."""
     try:
-        return tuple(layer.output_shape(shape))
+        output = tuple(layer.output_shape(shape))
+        if min(output, default=1) < 1:
+            raise ValueError(f"{type(layer).__name__} turns {shape} into {output}, which is empty")
+        return output
     except ValueError as error:
         message = str(error)
         rest = "." + message.removeprefix("layer ") if isinstance(layer, Container) else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from cnn import runtime
 from cnn.arguments import Shape
-from cnn.arrays import FLOAT32, Array, as_batch, as_port
+from cnn.arrays import FLOAT32, Array, as_batch, as_port, check_size
 from cnn.plan.sessions import Inference, Training, largest_inference_batch
 from cnn.runtime import clock
 
@@ -81,18 +82,20 @@ class Runner:
                 idle, shape = self._shortcuts[x.shape, x.dtype]
                 session = idle.pop()
             except LookupError:
-                return self._infer_anything(layer, x)
-            if session.checked != clock.weights:
-                session.refresh()
-            y = np.empty(shape, FLOAT32)
-            session.program.run(shape[0], x, y)
-            idle.append(session)
-            return y
+                pass
+            else:
+                if session.checked != clock.weights:
+                    session.refresh()
+                y = np.empty(shape, FLOAT32)
+                session.program.run(shape[0], x, y)
+                idle.append(session)
+                return y
         return self._infer_anything(layer, x)
 
     def _infer_anything(self, layer: Layer, values: ArrayLike) -> Array:
         batch = as_batch(values)
-        y = np.empty((len(batch), *layer.output_shape(batch.shape[1:])), FLOAT32)
+        shape = (len(batch), *layer.output_shape(batch.shape[1:]))
+        y = np.empty(check_size(shape), FLOAT32)
         if not len(batch):
             return y
         x = _flat_if_possible(layer, batch)
@@ -126,10 +129,9 @@ class Runner:
                 self._idle.pop(next(iter(self._idle))).clear()
                 self._shortcuts.clear()
             idle = self._idle.setdefault(key, [])
-            try:
+            with contextlib.suppress(IndexError):
                 return idle, idle.pop()
-            except IndexError:
-                return idle, Inference(layer, capacity, shape)
+            return idle, Inference(layer, capacity, shape)
 
     def forward(self, layer: Layer, values: ArrayLike) -> Array:
         batch = as_batch(values)
