@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+from support import reference
+from support.checks import assert_all_close, passes, split
+from support.table import make_case
+
+import cnn
+
+
+def uses_winograd(layer, x):
+    rows = cnn.profile(layer, x, seconds=0).rows
+    return any("Winograd" in row.operation for row in rows)
+
+
+def winograd_errors(shape, outputs, kernel, spread):
+    """The largest error of each result, as a share of its largest value."""
+    layer, x, dy = make_case(cnn.Conv2d(shape[1], outputs, kernel, padding="same"), shape)
+    x, dy = spread(x), spread(dy)
+    assert uses_winograd(layer, x)
+    y, backward = reference.run(layer, x)
+    dx, grads = backward(dy.astype(np.float64))
+    actual, expected = passes(layer, x, dy), {"y": y, "dx": dx, "weight": grads["weight"]}
+    return {key: np.abs(actual[key] - e).max() / np.abs(e).max() for key, e in expected.items()}
+
+
+WINOGRAD_SIZES = [
+    ((16, 16, 32, 32), 16, 3),
+    ((8, 64, 15, 17), 48, 3),
+    ((4, 512, 8, 8), 256, 3),
+    ((8, 32, 16, 15), 64, 5),
+]
+SPREADS = {
+    "normal": lambda a: a,
+    "rectified": lambda a: np.maximum(a, 0),
+    "far from zero": lambda a: a + 100,
+    "heavy tails": lambda a: a**5,
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+@pytest.mark.parametrize("size", WINOGRAD_SIZES, ids=str)
+def test_winograd_stays_within_a_ten_thousandth_of_float64(kernel_set, size, spread):
+    assert max(winograd_errors(*size, SPREADS[spread]).values()) < 1e-4
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient_through_relu(kernel_set, kernel):
+    conv = cnn.Conv2d(32, 32, kernel, bias=False)
+    layer, x, dy = make_case(cnn.Sequential(conv, cnn.ReLU()), (4, 32, 20, 20))
+    x[..., 7:, :] = 0
+    assert uses_winograd(layer, x)
+    assert not layer.forward(x)[..., 7:, :].any()
+    dx = layer.backward(dy)
+    assert np.abs(dx[..., 6 + kernel :, :]).max() < 1e-4 * np.abs(dx).max()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", [(0, 0), (7, 8), (15, 15)])
+@pytest.mark.parametrize(("channels", "kernel"), [(3, 3), (3, 5), (32, 3), (32, 5)])
+def test_a_special_value_stays_within_its_tiles(kernel_set, value, place, channels, kernel):
+    conv, reach = cnn.Conv2d(channels, channels, kernel, padding="same"), kernel // 2
+    layer, x, dy = make_case(conv, (3, channels, 16, 16))
+    x[1, 2][place] = dy[1, 2][place] = value
+    reached, tiles = np.zeros(x.shape, bool), np.zeros(x.shape, bool)
+    spans = [(max(i - reach, 0), i + reach) for i in place]
+    reached[1, :, *(slice(first, last + 1) for first, last in spans)] = True
+    tiles[1, :, *(slice(first // 4 * 4, last // 4 * 4 + 4) for first, last in spans)] = True
+    results = passes(layer, x, dy)
+    for key in ("inference", "y", "dx"):
+        assert not np.isfinite(results[key][reached]).any()
+        assert np.isfinite(results[key][~tiles]).all()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("arguments", "shape"),
+    [
+        ((3, 5, 3, 1, 1), (2, 3, 3, 1025)),  # a row longer than a block of pixels
+        ((3, 9, 7, 2, 3), (1, 3, 130, 67)),  # many blocks of rows
+        ((2, 70, 1), (130, 2, 1, 1)),  # many samples in a block
+        ((130, 130, 3, 1, 1), (3, 130, 2, 2)),  # more weights than pixels
+        ((70, 200, 3, 1, 1), (1, 70, 12, 12)),  # Winograd, shared out by columns
+        ((17, 17, 3, 1, 1), (2, 17, 50, 49)),  # Winograd, with many blocks of tiles
+        ((4, 4, 2, 5, 6), (2, 4, 3, 3)),  # windows of padding alone, and inputs never read
+        ((9, 9, 3, 1, 20, 20, 9), (2, 9, 5, 5)),  # a dilation wider than the image
+    ],
+)
+def test_shapes_beyond_those_that_the_table_draws(kernel_set, arguments, shape, threads):
+    layer, x, dy = make_case(cnn.Conv2d(*arguments), shape)
+    y, backward = reference.run(layer, x)
+    dx, grads = backward(dy.astype(np.float64))
+    with split("as shipped", threads):
+        assert_all_close(passes(layer, x, dy), {"inference": y, "y": y, "dx": dx} | grads, 3e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "expected"),
+    [(2, 1, [[10, 6], [7, 4]]), (3, 2, [[10]]), (4, 1, [[10, 10], [10, 10]]), (1, 3, [[1]])],
+)
+def test_same_padding_puts_the_extra_row_at_the_bottom_and_right(kernel, stride, expected):
+    layer = cnn.Conv2d(1, 1, kernel, stride, "same", bias=False)
+    layer.weight = np.ones((1, 1, kernel, kernel))
+    assert layer(np.float32([[[[1, 2], [3, 4]]]]))[0, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("init", "deviation"),
+    [("he", (2 / 288) ** 0.5), ("xavier", (2 / (288 + 576)) ** 0.5), ("torch", (3 * 288) ** -0.5)],
+)
+def test_initialisations(init, deviation):
+    model = cnn.Sequential(
+        cnn.Conv2d(32, 64, 3, init=init), cnn.Linear(288, 576, init=init), seed=0
+    )
+    for layer in model:
+        assert layer.weight.std() == pytest.approx(deviation, rel=0.02)
+        assert abs(layer.weight.mean()) < 0.03 * deviation
+        assert layer.bias.any() == (init == "torch")
+    assert cnn.Conv2d(1, 1, 1).init == cnn.Linear(1, 1).init == "he"

@@ -1,0 +1,123 @@
+"""What must hold for every entry of the table of layers."""
+
+import copy
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import reference
+from support.checks import SPLITS, assert_all_close, assert_same_bits, passes, split
+from support.table import LAYERS, cases
+
+import cnn
+from cnn.layers import BUILT_IN
+
+pytestmark = pytest.mark.kernels
+every_entry = pytest.mark.parametrize("name", LAYERS)
+fewer = settings(max_examples=settings.default.max_examples // 3)
+
+
+def expected_of(layer, x, dy):
+    y, backward = reference.run(layer, x)
+    dx, grads = backward(dy.astype(np.float64))
+    results = {"inference": reference.run(layer, x, training=False)[0], "y": y, "dx": dx}
+    return results if layer.frozen else results | grads
+
+
+@every_entry
+@given(data=st.data(), how=SPLITS)
+def test_outputs_and_gradients_match_the_reference(name, kernel_set, data, how):
+    layer, x, dy = data.draw(cases(LAYERS[name]))
+    expected = expected_of(layer, x, dy)
+    with split(*how):
+        actual = passes(layer, x, dy)
+    # The inputs are of order 1, so a result far below that comes from cancellation.
+    assert_all_close(actual, expected, tolerance=3e-5, floor=1)
+    assert all(array.dtype == np.float32 for array in actual.values())
+
+
+@every_entry
+@fewer
+@given(data=st.data(), how=SPLITS)
+def test_gradients_match_finite_differences(name, data, how):
+    layer, x, _ = data.draw(cases(LAYERS[name], largest=1000))
+    with split(how[0]):
+        errors = cnn.check_gradients(layer, x, tolerance=1e-6, entries=3)
+    assert "x" in errors
+
+
+@every_entry
+@fewer
+@given(data=st.data(), how=SPLITS)
+def test_the_thread_count_changes_no_bit(name, kernel_set, data, how):
+    layer, x, dy = data.draw(cases(LAYERS[name]))
+    with split(how[0], 1):
+        serial = passes(copy.deepcopy(layer), x, dy)
+    with split(how[0], max(how[1], 2)):
+        assert_same_bits(passes(layer, x, dy), serial)
+
+
+@every_entry
+@given(data=st.data())
+def test_shapes_are_predicted_and_impossible_ones_refused(name, data):
+    layer, shape = data.draw(LAYERS[name])
+    x = np.ones((2, *shape), np.float32)
+    try:
+        cnn.Sequential(layer, input_shape=shape)
+    except ValueError:
+        with pytest.raises(ValueError, match="no output"):
+            reference.run(layer, x)
+        for call in (layer, layer.forward):
+            with pytest.raises(ValueError, match="spans"):
+                call(x)
+    else:
+        assert layer(x).shape[1:] == layer.output_shape(shape)
+        assert layer(x[:0]).shape == layer.forward(x[:0]).shape == (0, *layer.output_shape(shape))
+
+
+@every_entry
+@fewer
+@given(data=st.data())
+def test_the_reference_matches_pytorch(name, torch, data):
+    from support import twin
+
+    layer, x, dy = data.draw(cases(LAYERS[name], largest=4000))
+    ours, theirs = expected_of(layer, x, dy), twin.passes(layer, x, dy)
+    for key in ["inference"] if name == "dropout" else ours.keys() | theirs.keys():
+        np.testing.assert_allclose(ours[key], theirs[key], 1e-9, 1e-9, err_msg=key, strict=True)
+
+
+@every_entry
+@fewer
+@given(data=st.data())
+def test_config_and_state_make_the_same_layer(name, data):
+    layer, x, _ = data.draw(cases(LAYERS[name], largest=1000))
+    again = type(layer)(*(layer if name == "sequential" else ()), **layer.config())
+    again.load_state_dict(layer.state_dict())
+    assert repr(again) == repr(layer)
+    np.testing.assert_array_equal(again(x), layer(x))
+
+
+def test_every_layer_is_in_the_table():
+    missing = set(BUILT_IN)
+
+    @settings(max_examples=40, derandomize=True)
+    @given(st.tuples(*LAYERS.values()))
+    def tick_off(drawn):
+        missing.difference_update(type(layer).__name__ for layer, _ in drawn)
+
+    tick_off()
+    assert not missing
+
+
+@given(case=cases(LAYERS["batch_norm"]), how=SPLITS)
+def test_running_statistics_match_the_reference(kernel_set, case, how):
+    layer, x, _ = case
+    with split(*how):
+        for batch in (x, x / 2 + 1):
+            expected = layer.state_dict()
+            if not layer.frozen:
+                expected |= reference.running_statistics(layer, batch)
+            layer.forward(batch)
+            assert_all_close(layer.state_dict(), expected, 1e-6, floor=1)

@@ -1,0 +1,103 @@
+"""A planned, fused model equals its layers run one by one."""
+
+import copy
+
+import numpy as np
+import pytest
+from hypothesis import given
+from support.checks import SPLITS, assert_all_close, assert_close, assert_same_bits, passes, split
+from support.table import cases, networks
+
+import cnn
+from cnn.step import Stepper
+
+pytestmark = pytest.mark.kernels
+NETWORKS = cases(networks(), largest=8000)
+
+
+def infer(layer, x):
+    if isinstance(layer, cnn.Residual):
+        return infer(layer.body, x) + (x if layer.shortcut is None else infer(layer.shortcut, x))
+    if not isinstance(layer, cnn.Sequential):
+        return layer(x)
+    for child in layer:
+        x = infer(child, x)
+    return x
+
+
+def forward(layer, x):
+    if isinstance(layer, cnn.Residual):
+        other = x if layer.shortcut is None else forward(layer.shortcut, x)
+        return forward(layer.body, x) + other
+    if not isinstance(layer, cnn.Sequential):
+        return layer.forward(x)
+    for child in layer:
+        x = forward(child, x)
+    return x
+
+
+def backward(layer, dy):
+    if isinstance(layer, cnn.Residual):
+        other = dy if layer.shortcut is None else backward(layer.shortcut, dy)
+        return backward(layer.body, dy) + other
+    if not isinstance(layer, cnn.Sequential):
+        return layer.backward(dy)
+    for child in reversed(list(layer)):
+        dy = backward(child, dy)
+    return dy
+
+
+def assert_close_together(actual, expected):
+    """On one scale for all: a bias before a batch norm has a gradient of rounding errors alone."""
+    largest = max(np.abs(array).max() for array in expected.values())
+    assert_all_close(actual, expected, 1e-4, floor=largest)
+
+
+@given(case=NETWORKS, how=SPLITS)
+def test_fused_equals_one_by_one(kernel_set, case, how):
+    model, x, dy = case
+    apart = copy.deepcopy(model)
+    with split(*how):
+        fused = passes(model, x, dy)
+    assert_close(fused.pop("inference"), infer(apart, x), 1e-4, floor=1)
+    assert_close(fused.pop("y"), forward(apart, x), 1e-4, floor=1)
+    assert_close_together(fused, {"dx": backward(apart, dy)} | apart.grads)
+    assert_all_close(model.state_dict(), apart.state_dict(), floor=1)
+
+
+@given(case=NETWORKS, how=SPLITS)
+def test_a_compiled_step_equals_a_step_by_hand(kernel_set, case, how):
+    model, x, _ = case
+    by_hand, labels, before = copy.deepcopy(model), np.arange(len(x)) % 10, model.state_dict()
+    with split(*how):
+        stepper = Stepper(model, cnn.SGD(lr=1), cnn.CrossEntropyLoss())
+        loss = stepper(x, labels)
+    logits = by_hand.forward(x)
+    expected, dy = cnn.CrossEntropyLoss()(logits, labels)
+    by_hand.backward(dy)
+    cnn.SGD(lr=1).step(by_hand)
+    assert loss == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    assert stepper.correct == np.count_nonzero(logits.argmax(axis=1) == labels)
+    assert_close_together(model.state_dict(), by_hand.state_dict())
+    assert any((model.state_dict()[key] != before[key]).any() for key in before)
+
+
+@given(case=NETWORKS, how=SPLITS)
+def test_a_sample_does_not_depend_on_its_batch(kernel_set, case, how):
+    model, x, _ = case
+    with split(*how):
+        together = model(x)
+        x[:-1] = np.nan
+        assert_close(model(x)[-1], together[-1], 0)
+        assert_close(model(x[-1:])[0], together[-1], 1e-4, floor=1)
+
+
+@given(case=NETWORKS, how=SPLITS)
+def test_backward_may_run_twice(case, how):
+    model, x, dy = case
+    with split(*how):
+        model.forward(x)
+        first = {"dx": model.backward(dy)} | model.grads
+        model.backward(np.full_like(dy, np.nan))
+        model(x[:1])
+        assert_same_bits({"dx": model.backward(dy)} | model.grads, first)

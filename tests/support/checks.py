@@ -1,0 +1,98 @@
+"""Comparisons, and the ways that a plan can be cut up."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import cnn
+from cnn.layers import norm
+from cnn.plan import schedule
+
+ROOT = Path(__file__).parents[2]
+
+# Small tensors would never be shared out or sliced under the real thresholds.
+SCHEDULES = {
+    "shared out": {"PIECE_CYCLES": 1},
+    "as shipped": {},
+    "thin slices": {"PIECE_CYCLES": 10**12, "SLICE_REALS": 1},
+    "long chains": {"PIECE_CYCLES": 1, "SLICE_REALS": 1, "ENOUGH_GROUPS": 2},
+}
+SPLITS = st.tuples(st.sampled_from(list(SCHEDULES)), st.sampled_from([3, 1, 2, 7]))
+
+
+@contextlib.contextmanager
+def split(name="as shipped", threads=1):
+    before = cnn.runtime.max_threads
+    with pytest.MonkeyPatch.context() as patch:
+        for constant, value in SCHEDULES[name].items():
+            patch.setattr(schedule, constant, value)
+        if name != "as shipped":
+            patch.setattr(norm, "REMAKE_FROM_VALUES", 0)
+        cnn.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            cnn.set_num_threads(before)
+
+
+def assert_close(actual, expected, tolerance=1e-5, floor=0.0, what=""):
+    """Equal where not finite; elsewhere within `tolerance` of the largest value, or of `floor`."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=floor)
+    np.testing.assert_allclose(actual, expected, 0, tolerance * scale, err_msg=what, strict=True)
+
+
+def assert_all_close(actual, expected, tolerance=1e-5, floor=0.0):
+    assert actual.keys() == expected.keys()
+    for key in expected:
+        assert_close(actual[key], expected[key], tolerance, floor, key)
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [key for key in expected if actual[key].tobytes() != expected[key].tobytes()] == []
+
+
+def passes(layer, x, dy):
+    """Everything that a layer computes, by name."""
+    results = {"inference": layer(x), "y": layer.forward(x), "dx": layer.backward(dy)}
+    return results | layer.grads
+
+
+def small_model(seed=0):
+    return cnn.Sequential(
+        cnn.Conv2d(1, 5, 3, padding=1),
+        cnn.BatchNorm2d(5),
+        cnn.ReLU(),
+        cnn.MaxPool2d(2),
+        cnn.Flatten(),
+        cnn.Dropout(0.2),
+        cnn.Linear(None, 3),
+        input_shape=(1, 8, 8),
+        seed=seed,
+    )
+
+
+def small_batch(samples=6, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.random((samples, 1, 8, 8), np.float32), rng.integers(3, size=samples)
+
+
+def run_python(code, *arguments, env=None):
+    """The output of `code` in a new interpreter. The time limit only catches a hang."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        cwd=ROOT,
+        env=env,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
