@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import ctypes.util
+import itertools
 import os
 import pickle
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 from support.checks import (
     ROOT,
+    SCHEDULES,
     assert_close,
     assert_same_bits,
     run_python,
@@ -23,6 +25,7 @@ from support.checks import (
 )
 
 import cnn
+from cnn.plan.schedule import Stage
 from cnn.step import Stepper
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -282,20 +285,37 @@ def test_running_out_of_memory_is_a_memory_error_and_the_model_survives():
 def test_ctrl_c_interrupts_a_call_that_would_take_minutes(call):
     """A timer that counts CPU time stands in for the key, so a busy machine changes nothing."""
     code = f"""
-        import os, resource, signal, numpy as np, cnn
+        import resource, signal, time, numpy as np, cnn
         layers = cnn.Conv2d(1, 8, 63, padding=31), cnn.MaxPool2d(128), cnn.Flatten()
         model = cnn.Sequential(*layers, input_shape=(1, 128, 128))
         trainer = cnn.Trainer(model, cnn.SGD())
         x, y = np.broadcast_to(np.uint8(1), (10_000, 1, 128, 128)), np.zeros(10_000, int)
+        cnn.set_num_threads(1)
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.3)
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+        resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 4,) * 2)
         try:
             {call}
         except KeyboardInterrupt:
             print("interrupted", model(x[:1]).shape)
     """
     assert run_python(code) == "interrupted (1, 8)"
+
+
+def test_a_stage_that_runs_in_turns_gives_the_same_bits(monkeypatch):
+    """The engine goes by the costs that it is told, so huge ones make every stage long."""
+
+    def results():
+        model = small_model()
+        stepper = Stepper(model, cnn.Adam(), cnn.CrossEntropyLoss())
+        stepper(*small_batch(37))
+        return model.state_dict() | {size: model(small_batch(size)[0]) for size in (1, 37)}
+
+    for name, threads in itertools.product(SCHEDULES, (1, 3)):
+        with split(name, threads), monkeypatch.context() as patch:
+            expected = results()
+            patch.setattr(Stage, "cost", 1e11)
+            assert_same_bits(results(), expected)
 
 
 def test_import_loads_numpy_and_nothing_else_heavy():

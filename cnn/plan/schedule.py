@@ -13,6 +13,7 @@ MAX_PIECES = 32
 ENOUGH_GROUPS = 16  # a chain is worth more than a finer split than this
 PIECE_CYCLES = 12_000  # less work than this does not repay waking a thread
 SLICE_REALS = 24_000  # of the operation that touches most, so that it stays in the level-2 cache
+SLICE_CYCLES = 300_000_000  # Ctrl-C is answered between two slices
 
 
 class Step(NamedTuple):
@@ -99,10 +100,15 @@ def _chain_stage(ops: list[Op], batch: int) -> Stage:
     groups = min(_possible_groups(ops, batch), _wanted_pieces(ops))
     touched = max(sum(tensor.size for tensor in set(op.tensors)) for op in ops)
     slice_size = max(_power_of_two(SLICE_REALS // touched), *(op.grain for op in ops))
-    stage = Stage(ops, groups, min(slice_size, batch), chained=True)
+    stage = Stage(ops, groups, min(slice_size, _longest_slice(ops, batch)), chained=True)
     if stage.fixed:
-        stage.slice_size = min(slice_size, -(-batch // groups))
+        stage.slice_size = min(stage.slice_size, -(-batch // groups))
     return stage
+
+
+def _longest_slice(ops: list[Op], batch: int) -> int:
+    share = SLICE_CYCLES / max(sum(op.cost for op in ops), SLICE_CYCLES)
+    return max(int(batch * share), 1)
 
 
 def _shared_stage(op: Op, batch: int) -> Stage | None:
@@ -112,4 +118,6 @@ def _shared_stage(op: Op, batch: int) -> Stage | None:
         return None
     parts = _power_of_two(min(wanted // groups, op.max_parts))
     blocks = _power_of_two(min(wanted // (groups * parts), op.max_blocks))
-    return Stage([op], groups, batch, parts, blocks) if parts * blocks > 1 else None
+    if parts * blocks == 1:
+        return None
+    return Stage([op], groups, _longest_slice([op], batch), parts, blocks)

@@ -21,6 +21,7 @@ SCHEDULES = {
     "shared out": {"PIECE_CYCLES": 1},
     "as shipped": {},
     "thin slices": {"PIECE_CYCLES": 10**12, "SLICE_REALS": 1},
+    "shared out in slices": {"PIECE_CYCLES": 1, "SLICE_CYCLES": 1},
     "long chains": {"PIECE_CYCLES": 1, "SLICE_REALS": 1, "ENOUGH_GROUPS": 2},
 }
 SPLITS = st.tuples(st.sampled_from(list(SCHEDULES)), st.sampled_from([3, 1, 2, 7]))
