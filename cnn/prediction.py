@@ -165,7 +165,7 @@ def _answer_array(model: "Sequential", array: Array, name: str) -> Batch:
         )
     images = _as_batch(array, model.input_shape)
     if model.input_range is not None and images.size:
-        _check_scale(images, model.input_range, name)
+        check_scale(images, model.input_range, name)
     try:
         probabilities = _probabilities(model, images)
     except ValueError as error:
@@ -192,7 +192,7 @@ def _as_batch(array: Array, shape: tuple[int, ...] | None) -> Array:
     return array
 
 
-def _check_scale(images: Array, trained_range: tuple[float, float], name: str) -> None:
+def check_scale(images: Array, trained_range: tuple[float, float], name: str) -> None:
     """Refuse what is plainly on another scale. A dark image is inside the range, so it passes."""
     low, high = trained_range
     trained = f"the model was trained on values from {low:.3g} to {high:.3g}"

@@ -14,7 +14,7 @@ import cnn
 from cnn.arguments import Shape, sample_shape, whole_number
 from cnn.arrays import Array
 from cnn.extras import require
-from cnn.prediction import _check_scale
+from cnn.prediction import check_scale
 from cnn.training.recipe import Augmentation
 from cnn.training.samples import blocks
 
@@ -86,10 +86,10 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any) -> Self:
+        y = validate_data(self, y=y)
         array = _numbers(self, X)
         layout = _layout(array, self.input_shape)
         images = _images(self, X, array, layout, _channels_first(layout), reset=True)
-        y = validate_data(self, y=y, reset=False)
         check_consistent_length(images, y)
         classes, labels = _encoded(y)
         weights = None
@@ -200,7 +200,7 @@ class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         if (trained := self.model_.input_range) is not None:
             if trained[1] > 1.5:  # it learnt from undivided values
                 images = images.astype(np.float32, copy=False)
-            _check_scale(images, trained, "X")
+            check_scale(images, trained, "X")
         return self.model_(images).reshape(len(images), -1)
 
     def __sklearn_tags__(self) -> Any:

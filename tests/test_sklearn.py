@@ -31,7 +31,7 @@ def fitted():
     return quick((1, 8, 8)).fit(X, Y)
 
 
-@parametrize_with_checks([CNNClassifier(epochs=20), CNNFeatures(cnn.Sequential(cnn.Tanh()))])
+@parametrize_with_checks([CNNClassifier(), CNNFeatures(cnn.Sequential(cnn.Tanh()))])
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -105,6 +105,17 @@ def test_any_kind_of_label(names, tmp_path):
     assert predicted.dtype == names.dtype
     assert np.mean(predicted == names[HELD_Y % 2]) > 0.9
     classifier.model_.save(tmp_path / "model.safetensors")
+
+
+@pytest.mark.filterwarnings("error")
+def test_data_frames_keep_their_column_names():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(X).add_prefix("pixel")
+    classifier = quick().fit(frame, pandas.Series(Y.astype(str), dtype="category"))
+    assert list(classifier.feature_names_in_) == list(frame.columns)
+    assert classifier.score(frame, Y.astype(str)) > 0.9
+    with pytest.raises(ValueError, match="same order"):
+        classifier.predict(frame.iloc[:, ::-1])
 
 
 def test_the_model_holds_its_scaling_and_classes(fitted):
