@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import reference
-from support.checks import assert_all_close, passes, split
+from support.checks import assert_all_close, assert_close, passes, split
 from support.table import make_case
 
 import cnn
@@ -41,6 +41,15 @@ SPREADS = {
 @pytest.mark.parametrize("size", WINOGRAD_SIZES, ids=str)
 def test_winograd_stays_within_a_ten_thousandth_of_float64(kernel_set, size, spread):
     assert max(winograd_errors(*size, SPREADS[spread]).values()) < 1e-4
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e34])
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_winograd_at_extreme_magnitudes(kernel_set, kernel, scale):
+    layer, x, _ = make_case(cnn.Conv2d(32, 32, kernel, bias=False), (4, 32, 16, 16))
+    x = (x + 3) * np.float32(scale / 3)
+    assert uses_winograd(layer, x)
+    assert_close(layer(x), reference.run(layer, x)[0], 1e-4)
 
 
 @pytest.mark.parametrize("kernel", [3, 5])

@@ -10,7 +10,6 @@ from support.table import make_case
 
 import cnn
 
-pytestmark = pytest.mark.kernels
 LARGEST = float(np.finfo(np.float32).max)
 
 

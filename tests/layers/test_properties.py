@@ -13,7 +13,6 @@ from support.table import LAYERS, cases
 import cnn
 from cnn.layers import BUILT_IN
 
-pytestmark = pytest.mark.kernels
 every_entry = pytest.mark.parametrize("name", LAYERS)
 fewer = settings(max_examples=settings.default.max_examples // 3)
 
@@ -25,6 +24,7 @@ def expected_of(layer, x, dy):
     return results if layer.frozen else results | grads
 
 
+@pytest.mark.kernels
 @every_entry
 @given(data=st.data(), how=SPLITS)
 def test_outputs_and_gradients_match_the_reference(name, kernel_set, data, how):
@@ -37,6 +37,7 @@ def test_outputs_and_gradients_match_the_reference(name, kernel_set, data, how):
     assert all(array.dtype == np.float32 for array in actual.values())
 
 
+@pytest.mark.kernels
 @every_entry
 @fewer
 @given(data=st.data(), how=SPLITS)
@@ -111,6 +112,7 @@ def test_every_layer_is_in_the_table():
     assert not missing
 
 
+@pytest.mark.kernels
 @given(case=cases(LAYERS["batch_norm"]), how=SPLITS)
 def test_running_statistics_match_the_reference(kernel_set, case, how):
     layer, x, _ = case
