@@ -3,7 +3,7 @@
 from libc.math cimport INFINITY
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
-from cnn_ext.maths cimport exp_of_negative, normal_cdf, sigmoid, tanh
+from cnn_ext.maths cimport bell, exp_of_negative, normal_cdf, sigmoid, tanh
 from cnn_ext.simd cimport (
     LANES, at, at_most, less, load, magnitude, only_first, real, relu, relu_gradient, splat, store,
     sum_lanes, vec, vectors_in, vfma, vselect,
@@ -32,7 +32,7 @@ cdef inline vec activate(int kind, vec x, vec other, vec slope) noexcept nogil:
     if kind == SILU:
         return x * sigmoid(x)
     if kind == GELU:
-        return x * normal_cdf(x)
+        return x * normal_cdf(x, bell(x))
     if kind == GELU_TANH:
         return x * sigmoid(gelu_argument(x))
     if kind == ADD:
@@ -57,8 +57,8 @@ cdef inline vec differentiate(int kind, vec kept, vec dy, vec slope) noexcept no
         s = sigmoid(kept)
         return dy * s * vfma(kept, splat(1) - s, splat(1))
     if kind == GELU:
-        inner = exp_of_negative(kept * kept * splat(-0.5)) * splat(0.3989422804014327)
-        return dy * vfma(kept, inner, normal_cdf(kept))
+        s = bell(kept)
+        return dy * vfma(kept * splat(0.3989422804014327), s, normal_cdf(kept, s))
     s = sigmoid(gelu_argument(kept))
     near = vselect(less(magnitude(kept), splat(100)), kept, splat(0))  # else x² could overflow
     inner = vfma(near * near, splat(3 * 0.07135481627260025), splat(1.5957691216057308))
@@ -68,11 +68,12 @@ cdef inline vec differentiate(int kind, vec kept, vec dy, vec slope) noexcept no
 cdef inline void map_vectors(int kind, bint backward, const real* a, const real* b, real* out,
                              Span vectors, real slope) noexcept nogil:
     cdef Index v
-    for v in range(vectors.start, vectors.stop):
-        if backward:
+    if backward:
+        for v in range(vectors.start, vectors.stop):
             store(out + v * LANES,
                   differentiate(kind, load(a + v * LANES), load(b + v * LANES), splat(slope)))
-        else:
+    else:
+        for v in range(vectors.start, vectors.stop):
             store(out + v * LANES,
                   activate(kind, load(a + v * LANES), load(b + v * LANES), splat(slope)))
 
@@ -96,15 +97,27 @@ cdef class Pointwise(Op):
         cdef const real* a = at(self.a, job)
         cdef const real* b = at(self.b, job)
         cdef real* out = at(self.out, job)
-        # A constant kind gives the cheap functions a loop with no branch in it.
+        # A constant kind gives each function a loop with no branch in it.
         if self.kind == RELU:
             map_vectors(RELU, self.backward, a, b, out, mine, 0)
+        elif self.kind == LEAKY_RELU:
+            map_vectors(LEAKY_RELU, self.backward, a, b, out, mine, self.slope)
+        elif self.kind == RELU6:
+            map_vectors(RELU6, self.backward, a, b, out, mine, 0)
+        elif self.kind == SIGMOID:
+            map_vectors(SIGMOID, self.backward, a, b, out, mine, 0)
+        elif self.kind == TANH:
+            map_vectors(TANH, self.backward, a, b, out, mine, 0)
+        elif self.kind == SILU:
+            map_vectors(SILU, self.backward, a, b, out, mine, 0)
+        elif self.kind == GELU:
+            map_vectors(GELU, self.backward, a, b, out, mine, 0)
+        elif self.kind == GELU_TANH:
+            map_vectors(GELU_TANH, self.backward, a, b, out, mine, 0)
         elif self.kind == ADD:
             map_vectors(ADD, False, a, b, out, mine, 0)
-        elif self.kind == ADD_RELU:
-            map_vectors(ADD_RELU, False, a, b, out, mine, 0)
         else:
-            map_vectors(self.kind, self.backward, a, b, out, mine, self.slope)
+            map_vectors(ADD_RELU, False, a, b, out, mine, 0)
 
 
 cdef real softmax_row(const real* x, real* y, Index count, real* largest) noexcept nogil:

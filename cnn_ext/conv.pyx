@@ -268,7 +268,9 @@ cdef class ConvWeightGradient(Sweep):
 
     def __init__(self, Tensor x, Tensor dy, down, across, Index groups, bint depthwise):
         # This Product steps from pixel to pixel, and in powers of two they share a cache set.
-        gap = 16 if x.pitch % 64 == 0 and not depthwise else 0
+        # A gap takes a copy, which pays if each pixel is then read often enough.
+        often = dy.pitch * len(down.offsets) * len(across.offsets) >= 64 * down.step * across.step
+        gap = 16 if x.pitch % 64 == 0 and often and dy.count >= 16 and not depthwise else 0
         super().__init__(x, dy, down, across, groups, depthwise, gap)
         self.sums = Tensor(0, self.outputs, self.depth, self.groups, whole_vectors(self.outputs))
         self.sums_rows = offsets(self.depth, self.groups * self.sums.pitch)
@@ -313,7 +315,7 @@ cdef class AddPairedSums(Op):
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span channels = share(self.max_parts, job.part, job.parts)
-        cdef Index c, i, pixel, tap
+        cdef Index c, i, pixel, tap, row
         cdef real* target
         cdef vec total
         for c in range(channels.start, channels.stop):
@@ -322,9 +324,10 @@ cdef class AddPairedSums(Op):
                     tap = self.taps[i, pixel]
                     if tap >= 0:
                         target = &self.gradient[tap, c, 0]
+                        row = (i * self.max_parts + c) * 2 + pixel
                         total = only_first(self.outputs, sum_strided(
-                            <real*>self.partial.data + ((i * self.max_parts + c) * 2 + pixel) * LANES,
-                            self.partial.count, self.partial.size))
+                            <real*>self.partial.data + row * LANES, self.partial.count,
+                            self.partial.size))
                         if pixel:
                             total = total + load(target)
                         store(target, total)

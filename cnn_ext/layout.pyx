@@ -12,11 +12,19 @@ cdef enum:
 cdef struct Grid:
     real* data
     Index i_step, j_step
+    bint roomy  # each row has a whole vector to itself, even if it is shorter
 
 
 cdef inline Grid grid(const real* data, Index i_step, Index j_step) noexcept nogil:
     cdef Grid result
     result.data, result.i_step, result.j_step = <real*>data, i_step, j_step
+    result.roomy = False
+    return result
+
+
+cdef inline Grid pixels_of(Tensor tensor, real* data) noexcept nogil:
+    cdef Grid result = grid(data, tensor.pitch, 1)
+    result.roomy = tensor.pitch >= LANES
     return result
 
 
@@ -31,33 +39,40 @@ cdef inline void swap_runs(vec* rows, int run) noexcept nogil:
 
 
 cdef inline void transpose_square(const real* source, Index source_step, real* target,
-                                  Index target_step) noexcept nogil:
+                                  Index target_step, Index loads, Index stores) noexcept nogil:
     cdef vec rows[LANES]
     cdef int i
     for i in range(LANES):
-        rows[i] = load(source + i * source_step)
+        rows[i] = load(source)
+        source = opaque(source + (source_step if i + 1 < loads else 0))
     swap_runs(rows, 1)
     swap_runs(rows, 2)
     swap_runs(rows, 4)
     swap_runs(rows, 8)
     for i in range(LANES):
-        store(target + i * target_step, rows[i])
+        if i < stores:
+            store(target, rows[i])
+            target = opaque(target + target_step)
 
 
 cdef void transpose(const real* source, Index source_step, real* target, Index target_step,
                     Index rows, Index columns) noexcept nogil:
-    """target[j][i] = source[i][j], both at least a vector long. Edge squares overlap."""
+    """target[j][i] = source[i][j], in whole vectors. Edge squares overlap."""
     cdef Index down = ceil_div(rows, LANES), across = ceil_div(columns, LANES)
     cdef Index first_row, first_column, a, b, i, j
     # Patches of 8 by 8 squares use up whole cache lines on both sides.
     for first_row in range(0, down, 8):
         for first_column in range(0, across, 8):
             for a in range(first_row, min(first_row + 8, down)):
-                i = min(a * LANES, rows - LANES)
+                i = max(min(a * LANES, rows - LANES), 0)
                 for b in range(first_column, min(first_column + 8, across)):
-                    j = min(b * LANES, columns - LANES)
-                    transpose_square(source + i * source_step + j, source_step,
-                                     target + j * target_step + i, target_step)
+                    j = max(min(b * LANES, columns - LANES), 0)
+                    if min(rows, columns) >= LANES:
+                        transpose_square(source + i * source_step + j, source_step,
+                                         target + j * target_step + i, target_step, LANES, LANES)
+                    else:
+                        transpose_square(source + i * source_step + j, source_step,
+                                         target + j * target_step + i, target_step, rows, columns)
 
 
 cdef inline void copy_rows(const real* source, Index source_step, real* target, Index target_step,
@@ -66,7 +81,10 @@ cdef inline void copy_rows(const real* source, Index source_step, real* target, 
     if source_step == columns and target_step == columns:
         rows, columns = 1, rows * columns
     for _ in range(rows):
-        if LANES <= columns <= SHORT_RUN:
+        if columns < LANES:
+            for v in range(columns):
+                opaque(target + v)[0] = source[v]
+        elif columns <= SHORT_RUN:
             for v in range(columns // LANES):
                 store(opaque(target + v * LANES), load(source + v * LANES))
             store(target + columns - LANES, load(source + columns - LANES))
@@ -86,9 +104,9 @@ cdef inline void clear(real* target, Index count) noexcept nogil:
 
 
 cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nogil:
-    """Copy a matrix between any two layouts, touching nothing outside it."""
+    """Copy a matrix between any two layouts, touching nothing outside it but a roomy padding."""
     cdef Index i, j
-    cdef bint square = rows >= LANES and columns >= LANES
+    cdef bint square = rows >= LANES and (columns >= LANES or source.roomy or target.roomy)
     if source.j_step == 1 and target.j_step == 1 and columns > 1:
         copy_rows(source.data, source.i_step, target.data, target.i_step, rows, columns)
     elif source.i_step == 1 and target.i_step == 1 and rows > 1:
@@ -98,6 +116,10 @@ cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nog
         transpose(source.data, source.i_step, target.data, target.j_step, rows, columns)
     elif square and source.i_step == 1 and target.j_step == 1:
         transpose(source.data, source.j_step, target.data, target.i_step, columns, rows)
+    elif columns == 3 and source.i_step == 1 and target.i_step == 3 and target.j_step == 1:
+        for i in range(rows):  # colour images; the compiler vectorises this case
+            for j in range(3):
+                target.data[3 * i + j] = source.data[i + j * source.j_step]
     elif rows > columns:
         move(grid(source.data, source.j_step, source.i_step),
              grid(target.data, target.j_step, target.i_step), columns, rows)
@@ -148,8 +170,8 @@ cdef class Transfer(Op):
             for row in range(rows.start, rows.start + runs):
                 offset = ((job.first + n) * port.steps[0] + channels.start * port.steps[1]
                           + row * port.steps[2])
-                inner = grid(at(self.tensor, job) + n * self.tensor.size + row * width * pitch
-                             + channels.start, pitch, 1)
+                inner = pixels_of(self.tensor, at(self.tensor, job) + n * self.tensor.size
+                                  + row * width * pitch + channels.start)
                 if not port.pixels:
                     outer = grid(<real*>port.data + offset, pixel_step, port.steps[1])
                     if self.outward:
@@ -182,7 +204,8 @@ cdef class Flatten(Op):
         cdef Span mine = share(pixels, job.part, job.parts)
         cdef Grid image, row
         for n in range(job.count):
-            image = grid(at(self.image, job) + n * self.image.size + mine.start * pitch, pitch, 1)
+            image = pixels_of(self.image,
+                              at(self.image, job) + n * self.image.size + mine.start * pitch)
             row = grid(at(self.row, job) + n * self.row.size + mine.start, 1, pixels)
             if self.backward:
                 move(row, image, mine.stop - mine.start, self.image.channels)

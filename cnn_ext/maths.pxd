@@ -12,10 +12,9 @@ cdef inline vec exp_parts(vec x, vec* scale) noexcept nogil:
     cdef bint single = sizeof(real) == 4
     cdef vec lowest = splat(-87.3 if single else -708.3)
     cdef vec rounder = splat(12582912.0 if single else 6755399441055744.0)  # 1.5 * 2^mantissa bits
-    cdef vec clamped = vselect(less(x, lowest), lowest, x)
-    cdef vec k = vfma(clamped, splat(M_LOG2E), rounder) - rounder
+    cdef vec k = vfma(x, splat(M_LOG2E), rounder) - rounder
     # x - k ln 2, with ln 2 in two parts so that the first product is exact.
-    cdef vec r = vfma(k, splat(0.693359375 - M_LN2), vfma(k, splat(-0.693359375), clamped))
+    cdef vec r = vfma(k, splat(0.693359375 - M_LN2), vfma(k, splat(-0.693359375), x))
     cdef vec series = splat(0)
     cdef double coefficient = 1.0 / (5040.0 if single else 6227020800.0)
     cdef int power
@@ -23,7 +22,7 @@ cdef inline vec exp_parts(vec x, vec* scale) noexcept nogil:
         series = vfma(series, r, splat(coefficient))
         coefficient *= power
     scale[0] = vselect(less(x, lowest), splat(0), power_of_two(k))
-    return series * r
+    return vselect(less(x, lowest), splat(0), series * r)
 
 
 cdef inline vec exp_of_negative(vec x) noexcept nogil:
@@ -45,7 +44,11 @@ cdef inline vec tanh(vec x) noexcept nogil:
     return vselect(less(x, splat(0)), negative, -negative)
 
 
-cdef inline vec normal_cdf(vec x) noexcept nogil:
+cdef inline vec bell(vec x) noexcept nogil:
+    return exp_of_negative(x * x * splat(-0.5))
+
+
+cdef inline vec normal_cdf(vec x, vec bell_of_x) noexcept nogil:
     cdef real lanes[LANES]
     cdef vec t, tail
     cdef int i
@@ -59,5 +62,5 @@ cdef inline vec normal_cdf(vec x) noexcept nogil:
     tail = vfma(t, splat(1.061405429), splat(-1.453152027))
     tail = vfma(t, vfma(t, vfma(t, tail, splat(1.421413741)), splat(-0.284496736)),
                 splat(0.254829592))
-    tail = tail * t * splat(0.5) * exp_of_negative(x * x * splat(-0.5))
+    tail = tail * t * splat(0.5) * bell_of_x
     return vselect(less(x, splat(0)), tail, splat(1) - tail)

@@ -66,7 +66,8 @@ cdef inline void challenge(vec value, real tap, vec* best, vec* winner) noexcept
 cdef inline bint halve_rows(const real* x, Index line, Index pitch, Span rows, Index width, real* y,
                             real* winners, bint training, bint rectify) noexcept nogil:
     """2×2 windows as a knock-out round. Returns False if a NaN may have spoilt it."""
-    cdef vec a, b, c, d, upper, lower, best, probe = splat(0), floor = splat(0 if rectify else -INFINITY)
+    cdef vec a, b, c, d, upper, lower, best
+    cdef vec probe = splat(0), floor = splat(0 if rectify else -INFINITY)
     cdef const real* corner
     cdef Index row, v, column, out
     for row in range(rows.start, rows.stop):

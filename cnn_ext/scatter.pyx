@@ -71,7 +71,8 @@ cdef class ScatterGradient(Op):
                 if not mine.start <= y < mine.stop:
                     continue
                 for v in range(pitch // LANES):
-                    source = owed + first * owed_step + (i * wide + j) * self.dx.channels + v * LANES
+                    source = (owed + first * owed_step + (i * wide + j) * self.dx.channels
+                              + v * LANES)
                     target = dx + (y * self.dx.width + first * step + left) * pitch + v * LANES
                     for _ in range(stop - first):
                         store(target, load(target) + load(source))

@@ -91,7 +91,11 @@ class Training:
         return dx
 
     def _run(self, section: int, source: Array, shape: Shape) -> Array:
-        result = np.empty(shape, self.dtype)
+        if source.ndim == len(shape) == 4 and source.strides[1] < source.strides[3]:
+            # Channels-last in, channels-last out, as in PyTorch: neither needs transposing.
+            result = np.empty((shape[0], *shape[2:], shape[1]), self.dtype).transpose(0, 3, 1, 2)
+        else:
+            result = np.empty(shape, self.dtype)
         self.programs[section].run(
             len(result), as_port(source, self.dtype), as_port(result, self.dtype)
         )
