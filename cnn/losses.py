@@ -162,8 +162,8 @@ class CrossEntropyLoss(CompiledLoss):
 
         def prepare(target: ArrayLike) -> Array:
             labels = counted = _as_labels(target, batch)
-            # As unsigned numbers, negative labels are too large as well.
-            if 0 <= ignored < classes or labels.view(np.uint64).max() >= classes:
+            # As unsigned numbers, negative labels are the largest of all.
+            if 0 <= ignored < classes or not 0 <= labels[labels.view(np.uint64).argmax()] < classes:
                 counted = labels[labels != ignored]
                 if (wrong := counted[(counted < 0) | (counted >= classes)]).size:
                     raise ValueError(

@@ -1,4 +1,4 @@
-# Direct convolution: dense, grouped and depthwise. Each pass is one Product (see tile.pxd).
+# Direct convolution: dense or grouped. Each pass is one Product (see tile.pxd).
 #
 #                  rows m           depth k               columns n
 #     y            output pixels    taps × in channels    out channels    Correlate
@@ -114,16 +114,14 @@ cdef class Sweep(Op):
     cdef Index groups, inputs, outputs  # channels of one group
     cdef Index block_samples, block_rows
     cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
-    cdef bint padded, depthwise, paired
+    cdef bint padded, paired
     cdef const Index[::1] pixels, taps  # offsets into a window
     cdef Index depth
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index groups, bint depthwise,
-                 Index gap=0):
+    def __init__(self, Tensor source, Tensor target, down, across, Index groups, Index gap=0):
         """`gap` reals are left between the pixels of a window."""
         self.source, self.target, self.tensors = source, target, (source, target)
-        self.down, self.across, self.depthwise = axis_of(down), axis_of(across), depthwise
-        self.groups = 1 if depthwise else groups
+        self.down, self.across, self.groups = axis_of(down), axis_of(across), groups
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
         self.paired = across.paired
         if self.paired:
@@ -131,7 +129,7 @@ cdef class Sweep(Op):
 
         # A block fits the level-1 cache, unless that leaves too few pixels to reuse the weights.
         reals = max(source.pitch * down.step * across.step, target.pitch * across.stride)
-        rows = min(max(BLOCK_REALS // reals, 1 if depthwise else 96), 1024) // across.count
+        rows = min(max(BLOCK_REALS // reals, 96), 1024) // across.count
         self.block_rows = ceil_div(down.count, ceil_div(down.count, max(rows, 1)))
         self.block_samples = min(max(rows // down.count, 1), source.count)
         self.padded = (gap or min(self.down.low, self.across.low) < 0
@@ -217,9 +215,9 @@ cdef class Correlate(Sweep):
     cdef const Index[::1] target_pixels
     cdef bint biased, rectify
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index groups, bint depthwise,
+    def __init__(self, Tensor source, Tensor target, down, across, Index groups,
                  const real[::1] packed, const real[::1] bias, bint rectify):
-        super().__init__(source, target, down, across, groups, depthwise)
+        super().__init__(source, target, down, across, groups)
         self.packed, self.bias, self.biased, self.rectify = packed, bias, bias is not None, rectify
         self.target_pixels = self.block_offsets(
             target.size, down.stride * target.width * target.pitch, across.stride * target.pitch)
@@ -244,10 +242,10 @@ cdef class Correlate(Sweep):
         p.rows, p.depth, p.columns = pixels, self.depth, columns.stop - columns.start
         p.b_step = panel_step(self.outputs)
         p.b_panel = self.depth * p.b_step
-        p.rectify, p.lanewise, p.paired = self.rectify, self.depthwise, self.paired
+        p.rectify, p.paired = self.rectify, self.paired
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
-            p.a = window + (channel if self.depthwise else group * self.inputs)
+            p.a = window + group * self.inputs
             p.b = (&self.packed[0] + group * packed_size(self.depth, self.outputs)
                    + columns.start // PANEL * p.b_panel)
             p.c = target + channel
@@ -266,12 +264,12 @@ cdef class ConvWeightGradient(Sweep):
 
     cdef const Index[::1] sums_rows
 
-    def __init__(self, Tensor x, Tensor dy, down, across, Index groups, bint depthwise):
+    def __init__(self, Tensor x, Tensor dy, down, across, Index groups):
         # This Product steps from pixel to pixel, and in powers of two they share a cache set.
         # A gap takes a copy, which pays if each pixel is then read often enough.
         often = dy.pitch * len(down.offsets) * len(across.offsets) >= 64 * down.step * across.step
-        gap = 16 if x.pitch % 64 == 0 and often and dy.count >= 16 and not depthwise else 0
-        super().__init__(x, dy, down, across, groups, depthwise, gap)
+        gap = 16 if x.pitch % 64 == 0 and often and dy.count >= 16 else 0
+        super().__init__(x, dy, down, across, groups, gap)
         self.sums = Tensor(0, self.outputs, self.depth, self.groups, whole_vectors(self.outputs))
         self.sums_rows = offsets(self.depth, self.groups * self.sums.pitch)
         sets = affordable_sums(self.sums.size, dy.count * dy.height * dy.width, 96)
@@ -291,7 +289,7 @@ cdef class ConvWeightGradient(Sweep):
         p.c_rows = &self.sums_rows[taps.start]
         p.b_step = self.target.pitch * self.across.stride
         p.rows, p.depth, p.columns = taps.stop - taps.start, pixels, self.sums.pitch
-        p.accumulate, p.lanewise = not (first and job.fresh), self.depthwise
+        p.accumulate = not (first and job.fresh)
         for group in range(self.groups):
             p.a = window + group * self.inputs
             p.b = dy + group * self.outputs

@@ -4,7 +4,7 @@ from libc.string cimport memcpy, memset
 
 from cnn_ext.engine cimport Index, Job, Op
 from cnn_ext.simd cimport LANES, TILE_VECTORS, lane, load, real, splat, store, vec, vfma
-from cnn_ext.tile cimport PANEL, TALLEST, Product, tile_panel
+from cnn_ext.tile cimport PANEL, TALLEST, Product, tile_column
 
 import numpy as np
 
@@ -33,7 +33,7 @@ cdef void multiply(const Product* product) noexcept nogil:
         if width == 0:
             multiply_ragged(&p, left)
             return
-        if p.b_step > PANEL and p.rows >= GATHER_FROM_ROWS and p.depth and not p.lanewise:
+        if p.b_step > PANEL and p.rows >= GATHER_FROM_ROWS and p.depth:
             multiply_gathered(&p, width)
         else:
             multiply_panel(&p, width)
@@ -42,15 +42,17 @@ cdef void multiply(const Product* product) noexcept nogil:
         p.c += width * LANES
         if p.bias:
             p.bias += width * LANES
-        if p.lanewise:
-            p.a += width * LANES
 
 
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil:
-    if p.lanewise:
-        tile_panel(p, width, True)
+    if width == 1:
+        tile_column(p, 1)
+    elif width == 2 or TILE_VECTORS == 2:
+        tile_column(p, 2)
+    elif width == 3:
+        tile_column(p, 3)
     else:
-        tile_panel(p, width, False)
+        tile_column(p, 4)
 
 
 cdef void multiply_gathered(const Product* product, Index width) noexcept nogil:

@@ -99,7 +99,7 @@ PRIMITIVE vec vselect(mask where, vec yes, vec no) {
     return (vec)((where & (mask)yes) | (~where & (mask)no));
 }
 
-/* Either operand may come back if one is NaN. */
+/* A NaN in b comes back; one in a may or may not. */
 PRIMITIVE vec vmax(vec a, vec b) {
 #ifdef LARGER
     return LARGER(a, b);

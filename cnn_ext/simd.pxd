@@ -66,7 +66,7 @@ cdef inline vec only_first(Index count, vec values) noexcept nogil:
 
 
 cdef inline vec relu(vec x) noexcept nogil:
-    return vselect(less(x, splat(0)), splat(0), x)  # keeps NaN
+    return vmax(splat(0), x)  # keeps NaN
 
 
 cdef inline vec relu_gradient(vec y, vec dy) noexcept nogil:

@@ -3,13 +3,12 @@
 #     C[m][n] = start + sum over k of A[m][k] * B[k][n]
 #
 #     A[m][k]  a[a_rows[m] + a_steps[k]]. Two offset tables stand in for an im2col copy.
-#              With `lanewise`, column n has an A of its own, n reals further on (depthwise).
 #     B[k][n]  b[n // PANEL * b_panel + k * b_step + n % PANEL]
 #     C[m][n]  c[c_rows[m] + n]
 #     start    C itself with `accumulate`, else bias[n], else 0. With `paired`, C is two
 #              pixels of one vector each, which share the bias.
 #
-# Nothing needs to be aligned. B, bias and a lanewise A are read in whole vectors; C is written
+# Nothing needs to be aligned. B and bias are read in whole vectors; C is written
 # for exactly `columns` columns. Each sum runs over k in order, so how rows and columns are cut
 # into tiles, or shared between threads, never changes a bit of the result.
 
@@ -33,11 +32,11 @@ cdef struct Product:
     const Index* c_rows
     const real* bias
     Index rows, depth, columns
-    bint accumulate, rectify, lanewise, paired
+    bint accumulate, rectify, paired
 
 
 cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows,
-                      int height, int width, bint lanewise) noexcept nogil:
+                      int height, int width) noexcept nogil:
     """`height` rows by `width` vectors. Constant sizes keep the sums in registers."""
     cdef vec sums[TALLEST][4]
     cdef vec b[4]
@@ -64,11 +63,8 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
         for n in range(width):
             b[n] = load(b_row + n * LANES)
         for m in range(height):
+            a = splat(rows[m][step])
             for n in range(width):
-                if lanewise:
-                    a = load(rows[m] + step + n * LANES)
-                else:
-                    a = splat(rows[m][step])
                 sums[m][n] = vfma(a, b[n], sums[m][n])
         b_row += p.b_step
     fence()  # C's addresses, if worked out before the loop, would spill from their registers
@@ -81,7 +77,7 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
             store(p.c + c_rows[m] + n * LANES, sums[m][n])
 
 
-cdef inline void tile_column(const Product* p, int width, bint lanewise) noexcept nogil:
+cdef inline void tile_column(const Product* p, int width) noexcept nogil:
     """Every row of a panel. A short last tile repeats its last row, and so stores it twice."""
     cdef Index a_last[TALLEST]
     cdef Index c_last[TALLEST]
@@ -96,25 +92,14 @@ cdef inline void tile_column(const Product* p, int width, bint lanewise) noexcep
                 a_last[m], c_last[m] = a_rows[min(m, left - 1)], c_rows[min(m, left - 1)]
             a_rows, c_rows = a_last, c_last
         if width == 1:
-            tile(p, a_rows, c_rows, TALLEST, 1, lanewise)
+            tile(p, a_rows, c_rows, TALLEST, 1)
         elif height == 6:
-            tile(p, a_rows, c_rows, 6, width, lanewise)
+            tile(p, a_rows, c_rows, 6, width)
         else:
-            tile(p, a_rows, c_rows, 4, width, lanewise)
+            tile(p, a_rows, c_rows, 4, width)
         a_rows += height
         c_rows += height
         left -= height
-
-
-cdef inline void tile_panel(const Product* p, Index width, bint lanewise) noexcept nogil:
-    if width == 1:
-        tile_column(p, 1, lanewise)
-    elif width == 2 or TILE_VECTORS == 2:
-        tile_column(p, 2, lanewise)
-    elif width == 3:
-        tile_column(p, 3, lanewise)
-    else:
-        tile_column(p, 4, lanewise)
 
 
 cdef inline void share_product(Index rows, Index columns, bint by_rows, const Job* job,

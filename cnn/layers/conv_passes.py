@@ -106,12 +106,16 @@ class Passes:
     def weight_gradient(self, x: Value, dy: Value) -> None:
         plan, kernels = self.plan, self.plan.kernels
         down, across = (axis.forward() for axis in self.axes)
+        if self.depthwise:
+            op = kernels.DepthwiseWeightGradient(x, dy, down, across)
+            plan.add_sums(op, self.weight, "dweight", self.flops)
+            return
         if self._winograd_pays(x, dy):
             op = kernels.WinogradWeightGradient(x, dy, *_patch(down, across), plan.zeros)
             plan.add_sums(op, self.weight, "dweight (Winograd)", self.flops)
             return
         across = self._paired_if_narrow(across, dy)
-        op = kernels.ConvWeightGradient(x, dy, down, across, self.groups, self.depthwise)
+        op = kernels.ConvWeightGradient(x, dy, down, across, self.groups)
         if not across.paired:
             plan.add_sums(op, self.weight, "dweight", self.flops)
             return
@@ -137,11 +141,14 @@ class Passes:
             op = kernels.WinogradCorrelate(
                 source, target, *_patch(down, across), packed, bias, relu, plan.zeros
             )
+        elif self.depthwise:
+            kernel = self.axes[1].kernel, _by_tap(self.weight.storage), scale, bias
+            op = kernels.DepthwiseCorrelate(source, target, down, across, *kernel, relu)
         else:
             across = self._paired_if_narrow(across, target)
             packed = self._pack(kernels.PackWeights, down, across, backward, scale)
             op = kernels.Correlate(
-                source, target, down, across, self.groups, self.depthwise, packed, bias, relu
+                source, target, down, across, self.groups, packed, bias, relu
             )
         plan.add(op, ("dx " * backward + "(Winograd)" * winograd).strip(), flops)
 
@@ -151,9 +158,9 @@ class Passes:
         op = packer(
             _by_tap(self.weight.storage),
             self.weight.shape[0],
-            1 if self.depthwise else self.groups,
+            self.groups,
             self._taps(down, across),
-            backward and not self.depthwise,
+            backward,
             scale,
             self.plan.zeros,
         )

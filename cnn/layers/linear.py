@@ -55,7 +55,7 @@ class Linear(Compiled):
                 pack_transposed(plan, weight.storage[None], x.channels),
                 Walk(1, 1, [0], [0]),
             )
-            op = kernels.Correlate(x, y, once, once, 1, False, packed, bias, relu)
+            op = kernels.Correlate(x, y, once, once, 1, packed, bias, relu)
         else:
             op = kernels.LinearForward(x, y, weight.storage, bias, relu)
         plan.add(op, "", flops)
