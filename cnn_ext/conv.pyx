@@ -6,15 +6,11 @@
 #     dweight      taps × in ch.    output pixels         out channels    ConvWeightGradient
 #
 # Weights are [tap][in channel of the group][out channel], and a tap is one kernel position.
-#
-# When the out channels fit in one vector, each FMA would need a splat of its own. So two
-# neighbouring pixels are `paired` into one row of twice the columns, under a kernel that is a step
-# wider. The taps then come in twos, one for each pixel, and -1 where that pixel has none.
+
+from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport (
-    LANES, at, load, only_first, real, store, sums_at, vec, vectors_in, whole_vectors,
-)
+from cnn_ext.simd cimport at, real, sums_at, vectors_in, whole_vectors
 from cnn_ext.tile cimport PANEL, Product, share_product
 
 import numpy as np
@@ -57,7 +53,7 @@ cdef class PackWeights(Op):
     """
 
     cdef const real[:, :, ::1] weight
-    cdef const Index[:, ::1] taps
+    cdef const Index[::1] taps
     cdef const real[::1] scale
     cdef real[::1] target
     cdef Index groups, outputs, depth, columns
@@ -65,7 +61,7 @@ cdef class PackWeights(Op):
     cdef readonly object packed
 
     def __init__(self, const real[:, :, ::1] weight, Index outputs, Index groups,
-                 const Index[:, ::1] taps, bint transposed, const real[::1] scale, allocate):
+                 const Index[::1] taps, bint transposed, const real[::1] scale, allocate):
         self.weight, self.taps = weight, taps
         self.scale, self.scaled = scale, scale is not None
         self.groups, self.outputs, self.transposed = groups, outputs // groups, transposed
@@ -76,7 +72,7 @@ cdef class PackWeights(Op):
         self.max_parts = groups * ceil_div(self.columns, PANEL)
 
     cdef Index packed_reals(self):
-        return self.groups * packed_size(self.taps.size * self.depth, self.columns)
+        return self.groups * packed_size(self.taps.shape[0] * self.depth, self.columns)
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine = share(self.max_parts, job.part, job.parts)
@@ -87,23 +83,19 @@ cdef class PackWeights(Op):
     cdef void pack_panel(self, Index panel, real* target) noexcept nogil:
         cdef Index panels = ceil_div(self.columns, PANEL), pitch = self.weight.shape[2]
         cdef Index output = panel // panels * self.outputs, column = panel % panels * PANEL
-        cdef Index width = min(self.columns - column, <Index>PANEL), pixel, i, tap, k, n
-        cdef Index step = panel_step(self.columns) * self.taps.shape[1]
-        cdef real* rows
+        cdef Index width = min(self.columns - column, <Index>PANEL), step = panel_step(self.columns)
+        cdef Index tap, k, n
         cdef Grid source
-        for i in range(self.taps.shape[0]):
-            for pixel in range(self.taps.shape[1]):
-                tap, rows = self.taps[i, pixel], target + i * self.depth * step + pixel * LANES
-                if tap < 0:
-                    continue
-                if self.transposed:
-                    source = grid(&self.weight[tap, column, output], 1, pitch)
-                else:
-                    source = grid(&self.weight[tap, 0, output + column], pitch, 1)
-                move(source, grid(rows, step, 1), self.depth, width)
-                for k in range(self.depth if self.scaled else 0):
-                    for n in range(width):
-                        rows[k * step + n] *= self.scale[output + column + n]
+        for tap in range(self.taps.shape[0]):
+            if self.transposed:
+                source = grid(&self.weight[self.taps[tap], column, output], 1, pitch)
+            else:
+                source = grid(&self.weight[self.taps[tap], 0, output + column], pitch, 1)
+            move(source, grid(target + tap * self.depth * step, step, 1), self.depth, width)
+        if self.scaled:
+            for k in range(self.taps.shape[0] * self.depth):
+                for n in range(width):
+                    target[k * step + n] *= self.scale[output + column + n]
 
 
 cdef class Sweep(Op):
@@ -114,8 +106,9 @@ cdef class Sweep(Op):
     cdef Index groups, inputs, outputs  # channels of one group
     cdef Index block_samples, block_rows
     cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
-    cdef bint padded, paired
+    cdef bint padded
     cdef const Index[::1] pixels, taps  # offsets into a window
+    cdef const Index[::1] lines  # where in `taps` each in channel starts each kernel row
     cdef Index depth
 
     def __init__(self, Tensor source, Tensor target, down, across, Index groups, Index gap=0):
@@ -123,9 +116,6 @@ cdef class Sweep(Op):
         self.source, self.target, self.tensors = source, target, (source, target)
         self.down, self.across, self.groups = axis_of(down), axis_of(across), groups
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
-        self.paired = across.paired
-        if self.paired:
-            self.outputs = 2 * LANES
 
         # A block fits the level-1 cache, unless that leaves too few pixels to reuse the weights.
         reals = max(source.pitch * down.step * across.step, target.pitch * across.stride)
@@ -148,6 +138,8 @@ cdef class Sweep(Op):
         taps = outer_sum((np.array(down.offsets, np.intp) - self.down.low) * self.line,
                          (np.array(across.offsets, np.intp) - self.across.low) * self.pitch,
                          np.arange(self.inputs))
+        self.lines = outer_sum(np.arange(len(down.offsets)) * len(across.offsets) * self.inputs,
+                               np.arange(1), np.arange(self.inputs))
         self.depth, self.taps = len(taps), np.append(taps, 0)
         self.cost = (<double>source.count * down.count * across.count * self.groups
                      * vectors_in(self.outputs) * (0.55 * self.depth + 2))
@@ -182,22 +174,24 @@ cdef class Sweep(Op):
         cdef Index top = row * self.down.step + self.down.low, left = self.across.low
         if not self.padded:
             return source + (top * width + left) * pitch
-        cdef Index height = extent(&self.down, rows), span = self.scratch.width, n, y
-        cdef Index before = min(max(-left, 0), span)
-        cdef Index inside = max(min(left + span, width) - max(left, 0), 0)
-        cdef real* line
-        for n in range(samples):
-            for y in range(top, top + height):
-                line = at(self.scratch, job) + n * self.plane + (y - top) * self.line
-                if not 0 <= y < self.source.height or not inside:
-                    clear(line, self.line)
-                    continue
-                clear(line, before * self.pitch)
-                clear(line + (before + inside) * self.pitch, (span - before - inside) * self.pitch)
-                copy_rows(source + (y * width + max(left, 0)) * pitch, pitch,
-                          line + before * self.pitch, self.pitch, inside, pitch)
+        cdef real* window = at(self.scratch, job)
+        cdef Index height = extent(&self.down, rows), y = max(top, 0), x = max(left, 0), _, i
+        cdef Index tall = min(top + height, self.source.height) - y
+        cdef Index wide = min(left + self.scratch.width, width) - x
+        cdef real* corner = window + (y - top) * self.line + (x - left) * self.pitch
+        if tall < height or wide < self.scratch.width:
+            memset(window, 0, ((samples - 1) * self.plane + height * self.line) * sizeof(real))
+        source += (y * width + x) * pitch
+        for _ in range(samples if tall > 0 and wide > 0 else 0):
+            if self.pitch == pitch:
+                copy_rows(source, width * pitch, corner, self.line, tall, wide * pitch)
+            else:
+                for i in range(tall):
+                    copy_rows(source + i * width * pitch, pitch, corner + i * self.line,
+                              self.pitch, wide, pitch)
             source += self.source.size
-        return at(self.scratch, job)
+            corner += self.plane
+        return window
 
     cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
                     Span chosen, bint first) noexcept nogil:
@@ -242,7 +236,7 @@ cdef class Correlate(Sweep):
         p.rows, p.depth, p.columns = pixels, self.depth, columns.stop - columns.start
         p.b_step = panel_step(self.outputs)
         p.b_panel = self.depth * p.b_step
-        p.rectify, p.paired = self.rectify, self.paired
+        p.rectify = self.rectify
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
             p.a = window + group * self.inputs
@@ -286,8 +280,7 @@ cdef class ConvWeightGradient(Sweep):
         cdef Product p = empty_product()
         cdef Index group
         p.a_rows, p.a_steps = &self.taps[taps.start], &self.pixels[0]
-        p.c_rows = &self.sums_rows[taps.start]
-        p.b_step = self.target.pitch * self.across.stride
+        p.c_rows, p.b_step = &self.sums_rows[taps.start], self.target.pitch
         p.rows, p.depth, p.columns = taps.stop - taps.start, pixels, self.sums.pitch
         p.accumulate = not (first and job.fresh)
         for group in range(self.groups):
@@ -295,37 +288,3 @@ cdef class ConvWeightGradient(Sweep):
             p.b = dy + group * self.outputs
             p.c = sums_at(self.sums, job) + group * self.sums.pitch
             multiply(&p)
-
-
-cdef class AddPairedSums(Op):
-    """Adds up paired partial sums, in which each tap stands once for each of the two pixels."""
-
-    cdef Tensor partial
-    cdef const Index[:, ::1] taps
-    cdef real[:, :, ::1] gradient
-    cdef Index outputs
-
-    def __init__(self, Tensor partial, const Index[:, ::1] taps, real[:, :, ::1] gradient,
-                 Index outputs):
-        self.partial, self.taps, self.gradient, self.outputs = partial, taps, gradient, outputs
-        self.tensors, self.whole, self.cost = (partial,), True, 4.0 * partial.size
-        self.max_parts = gradient.shape[1]
-
-    cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span channels = share(self.max_parts, job.part, job.parts)
-        cdef Index c, i, pixel, tap, row
-        cdef real* target
-        cdef vec total
-        for c in range(channels.start, channels.stop):
-            for pixel in range(2):
-                for i in range(self.taps.shape[0]):
-                    tap = self.taps[i, pixel]
-                    if tap >= 0:
-                        target = &self.gradient[tap, c, 0]
-                        row = (i * self.max_parts + c) * 2 + pixel
-                        total = only_first(self.outputs, sum_strided(
-                            <real*>self.partial.data + row * LANES, self.partial.count,
-                            self.partial.size))
-                        if pixel:
-                            total = total + load(target)
-                        store(target, total)

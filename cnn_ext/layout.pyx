@@ -1,6 +1,6 @@
 # Copies between the caller's NCHW arrays and the kernels' [row][column][channel] tensors.
 
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from cnn_ext.engine cimport Index, Job, Op, Port, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport LANES, at, claim, interleave, load, opaque, real, store, vec
@@ -92,15 +92,6 @@ cdef inline void copy_rows(const real* source, Index source_step, real* target, 
             memcpy(target, source, columns * sizeof(real))
         source += source_step
         target += target_step
-
-
-cdef inline void clear(real* target, Index count) noexcept nogil:
-    cdef Index i
-    if count < LANES:
-        for i in range(count):
-            opaque(target + i)[0] = 0
-    else:
-        memset(target, 0, count * sizeof(real))
 
 
 cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nogil:

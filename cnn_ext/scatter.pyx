@@ -2,6 +2,8 @@
 # of its window, in one Product, and adds that to the inputs there. The Product's columns are
 # taps × in channels, so they fill the vectors however few the channels, and skip the padding.
 
+from libc.string cimport memset
+
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport LANES, at, load, real, store, vectors_in, whole_vectors
 from cnn_ext.tile cimport Product
@@ -46,7 +48,7 @@ cdef class ScatterGradient(Op):
         p.c, p.c_rows = at(self.scratch, job), &self.owed_rows[0]
         for n in range(job.count):
             dx, row = at(self.dx, job) + n * self.dx.size, first
-            clear(dx + mine.start * line, (mine.stop - mine.start) * line)
+            memset(dx + mine.start * line, 0, (mine.stop - mine.start) * line * sizeof(real))
             while row < stop:
                 height = min(self.block_rows, stop - row)
                 p.a = at(self.dy, job) + n * self.dy.size + row * self.dy.width * self.dy.pitch

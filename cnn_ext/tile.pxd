@@ -5,8 +5,7 @@
 #     A[m][k]  a[a_rows[m] + a_steps[k]]. Two offset tables stand in for an im2col copy.
 #     B[k][n]  b[n // PANEL * b_panel + k * b_step + n % PANEL]
 #     C[m][n]  c[c_rows[m] + n]
-#     start    C itself with `accumulate`, else bias[n], else 0. With `paired`, C is two
-#              pixels of one vector each, which share the bias.
+#     start    C itself with `accumulate`, else bias[n], else 0
 #
 # Nothing needs to be aligned. B and bias are read in whole vectors; C is written
 # for exactly `columns` columns. Each sum runs over k in order, so how rows and columns are cut
@@ -32,7 +31,7 @@ cdef struct Product:
     const Index* c_rows
     const real* bias
     Index rows, depth, columns
-    bint accumulate, rectify, paired
+    bint accumulate, rectify
 
 
 cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows,
@@ -53,7 +52,7 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
         for n in range(width):
             a = splat(0)
             if p.bias:
-                a = load(p.bias + (0 if p.paired else n * LANES))
+                a = load(p.bias + n * LANES)
             for m in range(height):
                 sums[m][n] = a
     for m in range(height):

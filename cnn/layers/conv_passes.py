@@ -23,21 +23,6 @@ class Walk:
     offsets: Sequence[int]
     first: int = 0
     stride: int = 1
-    second_taps: Sequence[int] = ()  # of the second pixel, if each position is a pair
-
-    @property
-    def paired(self) -> bool:
-        return bool(self.second_taps)
-
-    def in_pairs(self) -> "Walk":
-        """Two positions at a time, if their windows overlap enough to repay the wider kernel."""
-        first = dict(zip(self.offsets, self.taps, strict=True))
-        second = {offset + self.step: tap for offset, tap in first.items()}
-        offsets = sorted({*first, *second})
-        if self.count % 2 or self.stride > 1 or not 0 < len(offsets) <= 1.4 * len(first):
-            return self
-        taps, second_taps = ([side.get(o, -1) for o in offsets] for side in (first, second))
-        return Walk(self.count // 2, 2 * self.step, taps, offsets, 0, 2, second_taps)
 
 
 class Axis(NamedTuple):
@@ -79,6 +64,10 @@ class Passes:
         return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
 
     @property
+    def _is_plain(self) -> bool:
+        return self.groups == 1 and all(a.stride == a.dilation == 1 for a in self.axes)
+
+    @property
     def _taps_count(self) -> int:
         return math.prod(self.weight.shape[2:])
 
@@ -114,14 +103,10 @@ class Passes:
             op = kernels.WinogradWeightGradient(x, dy, *_patch(down, across), plan.zeros)
             plan.add_sums(op, self.weight, "dweight (Winograd)", self.flops)
             return
-        across = self._paired_if_narrow(across, dy)
-        op = kernels.ConvWeightGradient(x, dy, down, across, self.groups)
-        if not across.paired:
-            plan.add_sums(op, self.weight, "dweight", self.flops)
-            return
-        plan.add(op, "dweight", self.flops, can_wait=True)
-        gradient, taps = _by_tap(plan.gradient_of(self.weight)), self._taps(down, across)
-        plan.add_last(kernels.AddPairedSums(op.sums, taps, gradient, dy.channels), "dweight")
+        kernel = (
+            kernels.StripWeightGradient if self._strips_pay(x, dy) else kernels.ConvWeightGradient
+        )
+        plan.add_sums(kernel(x, dy, down, across, self.groups), self.weight, "dweight", self.flops)
 
     def _correlate(
         self,
@@ -142,14 +127,14 @@ class Passes:
                 source, target, *_patch(down, across), packed, bias, relu, plan.zeros
             )
         elif self.depthwise:
-            kernel = self.axes[1].kernel, _by_tap(self.weight.storage), scale, bias
-            op = kernels.DepthwiseCorrelate(source, target, down, across, *kernel, relu)
+            weights = self.axes[1].kernel, _by_tap(self.weight.storage), scale, bias
+            op = kernels.DepthwiseCorrelate(source, target, down, across, *weights, relu)
         else:
-            across = self._paired_if_narrow(across, target)
-            packed = self._pack(kernels.PackWeights, down, across, backward, scale)
-            op = kernels.Correlate(
-                source, target, down, across, self.groups, packed, bias, relu
+            kernel = (
+                kernels.StripCorrelate if self._strips_pay(source, target) else kernels.Correlate
             )
+            packed = self._pack(kernels.PackWeights, down, across, backward, scale)
+            op = kernel(source, target, down, across, self.groups, packed, bias, relu)
         plan.add(op, ("dx " * backward + "(Winograd)" * winograd).strip(), flops)
 
     def _pack(
@@ -159,7 +144,9 @@ class Passes:
             _by_tap(self.weight.storage),
             self.weight.shape[0],
             self.groups,
-            self._taps(down, across),
+            np.array(
+                [i * self.axes[1].kernel + j for i in down.taps for j in across.taps], np.intp
+            ),
             backward,
             scale,
             self.plan.zeros,
@@ -168,39 +155,41 @@ class Passes:
         packed: Array = op.packed
         return packed
 
-    def _taps(self, down: Walk, across: Walk) -> Array:
-        """The weights' tap at each offset, in a column for each pixel of a position."""
-        pixels = [across.taps, across.second_taps][: 1 + across.paired]
-        columns = np.array(pixels, np.intp).T
-        rows = np.array(down.taps, np.intp)[:, None, None] * self.axes[1].kernel
-        taps = np.where(columns < 0, -1, rows + columns)
-        return np.ascontiguousarray(taps.reshape(-1, len(pixels)))
-
-    def _paired_if_narrow(self, across: Walk, target: Value) -> Walk:
-        narrow = target.pitch == self.plan.kernels.lanes and self.groups == 1
-        return across.in_pairs() if narrow else across
-
     # Estimates of each method's cycles for one sample, fitted to measurements.
 
     def _winograd_pays(self, source: Value, target: Value) -> bool:
         return self._winograd_cycles(source, target) < self._direct_cycles(source, target)
 
+    def _strips_pay(self, source: Value, target: Value) -> bool:
+        return self._strip_cycles(source, target) < self._tile_cycles(source, target)
+
     def _direct_cycles(self, source: Value, target: Value) -> float:
-        vectors = target.pitch // self.plan.kernels.lanes
-        per_tap = source.channels * vectors * (0.55 if vectors > 1 else 0.7)
-        return target.height * target.width * self._taps_count * per_tap
+        return min(self._strip_cycles(source, target), self._tile_cycles(source, target))
+
+    def _tile_cycles(self, source: Value, target: Value) -> float:
+        vectors, depth = target.pitch // self.plan.lanes, self._taps_count * source.channels
+        per_pixel = (depth + 4) * (0.53 * vectors + 0.25 * (vectors % 2))
+        return target.height * target.width * per_pixel
+
+    def _strip_cycles(self, source: Value, target: Value) -> float:
+        length = int(self.plan.kernels.strip_length(target.width))
+        narrow = target.pitch == self.plan.lanes and self.axes[1].kernel in (3, 5)
+        if not (length and narrow and self._is_plain):
+            return math.inf
+        depth = self._taps_count * source.channels
+        return target.height * -(-target.width // length) * length * (depth + 2) * 0.64
 
     def _scatter_cycles(self, dy: Value, dx: Value) -> float:
         if self.groups > 1:
             return math.inf
-        lanes, taps = self.plan.kernels.lanes, self._taps_count
+        lanes, taps = self.plan.lanes, self._taps_count
         product = -(-taps * dx.channels // lanes) * (0.55 * dy.channels + 2)
         return dy.height * dy.width * (product + 2 * taps * dx.pitch / lanes) + dx.size / lanes
 
     def _winograd_cycles(self, source: Value, target: Value) -> float:
-        kernel, lanes = self.axes[0].kernel, self.plan.kernels.lanes
-        plain = all((a.kernel, a.stride, a.dilation) == (kernel, 1, 1) for a in self.axes)
-        if not plain or kernel not in (3, 5) or self.groups > 1 or source.pitch % lanes:
+        kernel, lanes = self.axes[0].kernel, self.plan.lanes
+        square = kernel in (3, 5) and kernel == self.axes[1].kernel
+        if not square or not self._is_plain or source.pitch % lanes:
             return math.inf
         inputs, outputs, side = source.pitch // lanes, target.pitch // lanes, 7 - kernel
         products = source.channels * outputs * (1 if outputs > 1 else 1.4)
@@ -211,9 +200,7 @@ class Passes:
 
 def pack_transposed(plan: Plan, matrix: Array, depth: int) -> Array:
     """The first `depth` columns of matrix[0], as the rows of a Product's B."""
-    op = plan.kernels.PackWeights(
-        matrix, depth, 1, np.zeros((1, 1), np.intp), True, None, plan.zeros
-    )
+    op = plan.kernels.PackWeights(matrix, depth, 1, np.zeros(1, np.intp), True, None, plan.zeros)
     plan.add_setup(op, "pack", packing=True)
     packed: Array = op.packed
     return packed

@@ -22,8 +22,7 @@ REMAKE_FROM_VALUES = 2**18  # a smaller output stays in cache anyway
 
 
 def _new_table(plan: Plan, channels: int) -> Array:
-    lanes = plan.kernels.lanes
-    return plan.zeros(plan.kernels.NORM_TABLE_ROWS, -(-channels // lanes) * lanes)
+    return plan.zeros(plan.kernels.NORM_TABLE_ROWS, -(-channels // plan.lanes) * plan.lanes)
 
 
 class BatchNorm(Compiled):

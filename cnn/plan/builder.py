@@ -35,6 +35,7 @@ class Plan:
 
     def __init__(self, kernels: Any, dtype: np.dtype[Any], batch: int, training: bool) -> None:
         self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
+        self.lanes: int = kernels.lanes
         self.name = ""  # of the layer being added, for the profile
         self.learned: list[Parameter] = []  # those that get a gradient
         self.changed: list[Parameter] = []  # those that running the plan writes
@@ -47,7 +48,7 @@ class Plan:
         self.remakes: dict[Value, Callable[[], Value]] = {}  # cheaper than keeping the value
 
     def value(self, shape: Shape, needs_gradient: bool = False, *, padded: bool = True) -> Value:
-        lanes = self.kernels.lanes if padded else 1
+        lanes = self.lanes if padded else 1
         return Value(self.batch, shape, lanes, self.training and needs_gradient)
 
     def zeros(self, *shape: int) -> Array:
