@@ -19,6 +19,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+UNROLLING = "--param=max-completely-peeled-insns=800"  # or GCC leaves a strip's sums in memory
 TARGETS = {  # the slowest to compile come first
     "avx512": ["-DCNN_VECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mfma", "-mprfchw"],
     "avx2": ["-DCNN_VECTOR_BYTES=32", "-mavx2", "-mfma", "-mprfchw"],
@@ -113,6 +114,9 @@ class BuildExtensions(build_ext):
                 "warning: the compiler has no OpenMP, so this build is serial and uses one core; "
                 "for threads, use GCC or install Clang's libomp (Debian: libomp-dev)\n"
             )
+        if not SANITIZE and self.compiles("int zero;", "-Werror", UNROLLING):
+            for module in self.extensions:
+                module.extra_compile_args.append(UNROLLING)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [
                 pool.submit(self.build_module, module, translate(module.sources[0]))

@@ -58,7 +58,6 @@ class Sweep(Op):
         down: Any,
         across: Any,
         groups: int,
-        depthwise: bool,
         gap: int = 0,
     ) -> None: ...
 
@@ -70,19 +69,53 @@ class Correlate(Sweep):
         down: Any,
         across: Any,
         groups: int,
-        depthwise: bool,
         packed: _Array,
         bias: _Array | None,
         rectify: bool,
     ) -> None: ...
 
 class ConvWeightGradient(Sweep):
+    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any, groups: int) -> None: ...
+
+# strips.pyx
+
+def strip_length(pixels: int) -> int: ...
+
+class StripCorrelate(Correlate):
+    def __init__(self, *arguments: Any) -> None: ...
+
+class StripWeightGradient(ConvWeightGradient):
+    def __init__(self, *arguments: Any) -> None: ...
+
+# depthwise.pyx
+
+class DepthwiseSweep(Op):
     def __init__(
-        self, x: Tensor, dy: Tensor, down: Any, across: Any, groups: int, depthwise: bool
+        self,
+        source: Tensor,
+        target: Tensor,
+        down: Any,
+        across: Any,
+        kernel_width: int,
+        tap_step: int,
     ) -> None: ...
 
-class AddPairedSums(Op):
-    def __init__(self, partial: Tensor, taps: _Array, gradient: _Array, outputs: int) -> None: ...
+class DepthwiseCorrelate(DepthwiseSweep):
+    def __init__(
+        self,
+        source: Tensor,
+        target: Tensor,
+        down: Any,
+        across: Any,
+        kernel_width: int,
+        weight: _Array,
+        scale: _Array | None,
+        bias: _Array | None,
+        rectify: bool,
+    ) -> None: ...
+
+class DepthwiseWeightGradient(DepthwiseSweep):
+    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any) -> None: ...
 
 # scatter.pyx
 
