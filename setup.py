@@ -62,6 +62,7 @@ def kernels(target):
     if not SANITIZE:
         # A tile keeps its sums in registers only where its sizes are constants.
         flags.append("-DCYTHON_INLINE=inline __attribute__((always_inline))")
+        flags.append("-Wno-unused-function")  # else Clang lists Cython's spare helpers
     return Extension(f"cnn_ext._{target}", ["cnn_ext/kernels.pyx"], extra_compile_args=flags)
 
 
