@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +30,8 @@ def optional_size(name: str, value: object) -> int | None:
 def number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not (abs(cast(float, value)) <= 1e300 and low <= float(value) <= high):
+    size = abs(value if isinstance(value, int) else float(value))  # an int may overflow a float
+    if not (size <= 1e300 and low <= float(value) <= high):
         bounds = f" from {low} to {high}" if high < math.inf else f", at least {low}"
         raise ValueError(f"{name} must be finite{bounds if low > -math.inf else ''}, not {value}")
     return float(value)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cnn.arguments import number, whole_number
 from cnn.arrays import Array, as_batch
 from cnn.layers.base import Layer
 from cnn.parameter import Parameter
@@ -33,7 +34,8 @@ def check_gradients(
     The check is made a little way from x and the weights, which may lie on kinks: blank pixels
     and zero biases put every ReLU at 0, where it has no slope.
     """
-    batch = as_batch(x)
+    batch, tolerance = as_batch(x), number("tolerance", tolerance, 1e-15)
+    entries = whole_number("entries", entries, 0)
     inputs = np.array(batch / 255 if batch.dtype == np.uint8 else batch, FLOAT64)
     if not len(inputs) or not np.isfinite(inputs).all():
         raise ValueError("check_gradients needs at least one sample, and finite values")

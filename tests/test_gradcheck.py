@@ -92,6 +92,12 @@ def test_the_layer_is_left_as_it_was():
     assert model.grads == {}
 
 
+@pytest.mark.parametrize("option", [{"tolerance": 0}, {"tolerance": np.nan}, {"entries": -1}])
+def test_a_senseless_option_is_refused(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        cnn.check_gradients(Mix(), X, **option)
+
+
 @pytest.mark.parametrize("x", [X[:0], X * np.inf])
 def test_input_that_proves_nothing_is_refused(x):
     with pytest.raises(ValueError, match="at least one sample, and finite"):

@@ -245,10 +245,10 @@ def test_a_million_images_take_bounded_memory(memory, dtype):
 def test_ten_thousand_calls_at_varying_batch_sizes_leave_memory_flat(memory):
     model, (x, y), rng = small_model(), small_batch(1000), np.random.default_rng(0)
     stepper, used = Stepper(model, cnn.SGD(), cnn.CrossEntropyLoss()), []
-    for _ in range(10):
+    for largest in range(300, 200, -10):
         for size in np.exp(rng.uniform(0, np.log(1000), 1000)).astype(int):
             model(x[:size])
-        for size in rng.permutation(np.arange(100, 110)):
+        for size in range(largest - 10, largest):
             stepper(x[:size], y[:size])
             model.backward(model.forward(x[:size]))
         used.append(memory()[0])

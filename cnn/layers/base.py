@@ -16,6 +16,14 @@ from cnn.parameter import Parameter
 from cnn.plan.builder import Plan, Value
 from cnn.plan.runner import Runner
 
+# What a program ported from PyTorch would ask for, and what to do instead.
+INSTEAD = {
+    **dict.fromkeys(("train", "eval", "training"), "layer(x) infers, and layer.forward(x) trains"),
+    **dict.fromkeys(("requires_grad", "requires_grad_"), "set layer.frozen"),
+    "parameters": "see state_dict(); optimisers take no parameters, but the model in step(model)",
+    "zero_grad": "each backward replaces the gradients",
+}
+
 
 class Layer:
     """The base class. For a layer of your own, define `compute` and `gradient`.
@@ -155,11 +163,17 @@ class Layer:
             copy = np.array(self._parameters[name].value, order="C")
             copy.flags.writeable = False
             return copy
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        raise self._no_attribute(name)
+
+    def _no_attribute(self, name: str) -> AttributeError:
+        hint = f": {INSTEAD[name]}" if name in INSTEAD else ""
+        return AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name in self._parameter_names():
             self.load_state_dict({**self.state_dict(), name: value})
+        elif name in INSTEAD:
+            raise self._no_attribute(name)
         elif isinstance(value, Layer) and any(n._parameter_names() for _, n in value._leaves()):
             raise TypeError(
                 f"a layer kept in the attribute {name!r} would be neither trained nor saved: "

@@ -77,14 +77,19 @@ class Training:
         self.input_shape, self.output_shape = shape, (shape[0], *y.shape)
         self.dtype, self.bytes = dtype, plan.bytes
         self.learned, self.changed = plan.learned, plan.changed
+        self._weights = [p for p in layer._named_parameters().values() if p.learned]
+        self._versions: list[int] = []
 
     def forward(self, x: Array) -> Array:
+        self._versions = [weight.version for weight in self._weights]
         try:
             return self._run(0, x, self.output_shape)
         finally:
             mark_changed(self.changed)
 
     def backward(self, dy: Array) -> Array:
+        if self._versions != [weight.version for weight in self._weights]:
+            raise RuntimeError("the weights have changed since forward: call forward(x) again")
         dx = self._run(1, dy.reshape(self.output_shape), self.input_shape)
         for parameter in self.learned:
             parameter.last_gradient = parameter.view(parameter.gradient.copy())

@@ -44,6 +44,7 @@ REFUSED = [
     ("CrossEntropyLoss(label_smoothing=2)", ValueError, "label_smoothing"),
     ("CrossEntropyLoss([1, -1])", ValueError, "weight"),
     ("SGD(lr=-1)", ValueError, "lr"),
+    ("SGD(lr=10**400)", ValueError, "lr must be finite"),
     ("SGD(lr='0.1')", TypeError, "lr must be a number"),
     ("SGD(nesterov=True)", ValueError, "nesterov needs a momentum"),
     ("Adam(betas=(0.9, 1))", ValueError, "betas"),
@@ -102,6 +103,19 @@ def test_a_wrong_shape_is_refused(layer, shape, message):
     for call in (layer, layer.forward):
         with pytest.raises(ValueError, match=message):
             call(np.zeros(shape, np.float32))
+
+
+def test_numpy_numbers_are_taken_without_a_warning(recwarn):
+    assert cnn.SGD(np.float32(0.5)).lr == cnn.Dropout(np.float16(0.5)).p == 0.5
+    assert cnn.Linear(np.int64(3), np.uint8(2)).out_features == 2
+    assert not recwarn
+
+
+def test_the_switches_of_pytorch_are_refused_with_the_remedy():
+    with pytest.raises(AttributeError, match=r"set layer\.frozen"):
+        cnn.Linear(2, 2).requires_grad = False
+    with pytest.raises(AttributeError, match=r"layer\(x\) infers"):
+        cnn.Sequential().eval()
 
 
 def test_arguments_cannot_be_changed_behind_a_plan():

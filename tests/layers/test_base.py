@@ -102,6 +102,15 @@ def test_backward_needs_a_forward_pass():
         model.backward(model(x))
 
 
+def test_backward_refuses_weights_that_changed_since_forward():
+    model, (x, _) = small_model(), small_batch()
+    y = model.forward(x)
+    model.backward(y)
+    cnn.SGD().step(model)
+    with pytest.raises(RuntimeError, match="weights have changed since forward"):
+        model.backward(y)
+
+
 def test_a_wrong_dy_is_refused_and_loses_nothing():
     model, (x, _) = small_model(), small_batch()
     y = model.forward(x)

@@ -98,10 +98,8 @@ def test_a_special_value_stays_within_its_tiles(kernel_set, value, place, channe
 )
 def test_shapes_beyond_those_that_the_table_draws(kernel_set, arguments, shape, threads):
     layer, x, dy = make_case(cnn.Conv2d(*arguments), shape)
-    y, backward = reference.run(layer, x)
-    dx, grads = backward(dy.astype(np.float64))
     with split("as shipped", threads):
-        assert_all_close(passes(layer, x, dy), {"inference": y, "y": y, "dx": dx} | grads, 3e-5)
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5)
 
 
 @pytest.mark.parametrize(

@@ -17,19 +17,12 @@ every_entry = pytest.mark.parametrize("name", LAYERS)
 fewer = settings(max_examples=settings.default.max_examples // 3)
 
 
-def expected_of(layer, x, dy):
-    y, backward = reference.run(layer, x)
-    dx, grads = backward(dy.astype(np.float64))
-    results = {"inference": reference.run(layer, x, training=False)[0], "y": y, "dx": dx}
-    return results if layer.frozen else results | grads
-
-
 @pytest.mark.kernels
 @every_entry
 @given(data=st.data(), how=SPLITS)
 def test_outputs_and_gradients_match_the_reference(name, kernel_set, data, how):
     layer, x, dy = data.draw(cases(LAYERS[name]))
-    expected = expected_of(layer, x, dy)
+    expected = reference.passes(layer, x, dy)
     with split(*how):
         actual = passes(layer, x, dy)
     # The inputs are of order 1, so a result far below that comes from cancellation.
@@ -84,7 +77,7 @@ def test_the_reference_matches_pytorch(name, torch, data):
     from support import twin
 
     layer, x, dy = data.draw(cases(LAYERS[name], largest=4000))
-    ours, theirs = expected_of(layer, x, dy), twin.passes(layer, x, dy)
+    ours, theirs = reference.passes(layer, x, dy), twin.passes(layer, x, dy)
     for key in ["inference"] if name == "dropout" else ours.keys() | theirs.keys():
         np.testing.assert_allclose(ours[key], theirs[key], 1e-9, 1e-9, err_msg=key, strict=True)
 

@@ -14,6 +14,14 @@ def run(layer, x, training=True):
     return globals()[type(layer).__name__](layer, np.asarray(x, np.float64), training)
 
 
+def passes(layer, x, dy):
+    """As `checks.passes`."""
+    y, backward = run(layer, x)
+    dx, grads = backward(dy.astype(np.float64))
+    results = {"inference": run(layer, x, training=False)[0], "y": y, "dx": dx}
+    return results if layer.frozen else results | grads
+
+
 def state_of(layer):
     return {key: value.astype(np.float64) for key, value in layer.state_dict().items()}
 

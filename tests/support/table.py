@@ -2,7 +2,8 @@
 
 The sizes lie on both sides of the kernels' edges: vectors of 4, 8 and 16 lanes; panels of 8, 16 and
 64 columns; tiles of 3, 4, 6 and 9 rows; Winograd's tiles of 2 and 4, blocks of 32 and 64;
-dot products in runs of 1024 inputs and 66 samples; gathered panels from 24 rows and 256 deep.
+strips of 7 to 9 pixels; dot products in runs of 1024 inputs and 66 samples; gathered panels from
+24 rows and 256 deep.
 """
 
 import math
@@ -66,6 +67,14 @@ def first_convolution(draw):
 
 
 @entry
+def strip_convolution(draw):
+    inputs, outputs = (draw(st.sampled_from([1, 3, 4, 2, 7, 8, 16])) for _ in range(2))
+    kernel = draw(st.sampled_from([3, 5, 1, 2])), draw(st.sampled_from([3, 5]))
+    layer = cnn.Conv2d(inputs, outputs, kernel, padding=two(draw, 0, 3), bias=draw(st.booleans()))
+    return layer, (inputs, draw(SIDES), draw(st.integers(6, 30)))
+
+
+@entry
 def grouped_convolution(draw):
     groups = draw(st.integers(2, 5))
     return convolution(draw, groups * draw(FEW), groups * draw(FEW), groups)
@@ -75,6 +84,15 @@ def grouped_convolution(draw):
 def depthwise_convolution(draw):
     channels = draw(CHANNELS)
     return convolution(draw, channels, channels * draw(st.sampled_from([1, 1, 2])), channels)
+
+
+@entry
+def square_depthwise_convolution(draw):
+    channels, kernel = draw(CHANNELS), draw(st.sampled_from([3, 5, 7]))
+    stride, padding = draw(st.integers(1, 2)), draw(st.integers(0, kernel // 2))
+    return cnn.Conv2d(channels, channels, kernel, stride, padding, 1, channels), image(
+        draw, channels
+    )
 
 
 @entry
