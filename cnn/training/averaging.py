@@ -1,15 +1,11 @@
 """The mean of the weights over the end of a run."""
 
 import copy
-import itertools
 
 import numpy as np
 
 from cnn.model import Sequential
 from cnn.modelfile import Tensors
-from cnn.training.batches import Batches
-
-STATISTICS_BATCHES = 40  # enough for batch norm's usual momentum to forget where it began
 
 
 def update_mean(mean: Tensors, weights: Tensors, share: float) -> None:
@@ -21,17 +17,8 @@ def update_mean(mean: Tensors, weights: Tensors, share: float) -> None:
             mean[key] = value
 
 
-def averaged_model(model: Sequential, mean: Tensors, batches: Batches, epoch: int) -> Sequential:
-    """A copy of `model` with the weights `mean`, and batch-norm statistics measured for them."""
+def averaged_model(model: Sequential, mean: Tensors) -> Sequential:
+    """A copy of `model` with the weights `mean`."""
     averaged = copy.deepcopy(model)
     averaged.load_state_dict(mean)
-    averaged.load_random_state(model.random_state())
-    if any(key.endswith("running_mean") for key in mean):
-        inputs = (
-            chunk.images[start:stop]
-            for chunk in batches.chunks(epoch)
-            for start, stop in itertools.pairwise(chunk.edges)
-        )
-        for images in itertools.islice(inputs, STATISTICS_BATCHES):
-            averaged.forward(images)
     return averaged

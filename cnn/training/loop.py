@@ -11,7 +11,7 @@ import numpy as np
 from cnn import modelfile, specs
 from cnn.data.pictures import infer_picture
 from cnn.modelfile import Tensors
-from cnn.training import averaging, diagnosis, metrics
+from cnn.training import averaging, diagnosis, metrics, statistics
 from cnn.training.batches import Batches, Chunk
 from cnn.training.checkpoint import Checkpoint, Position, identify, refuse_changes
 from cnn.training.folder import LAST, MODEL, RunFolder
@@ -141,10 +141,9 @@ class Loop:
 
     def _end_epoch(self) -> None:
         position, history, recipe = self.position, self.history, self.recipe
-        candidate = self.model
-        if self.mean:
-            epoch = position.first_epoch + history.epochs
-            candidate = averaging.averaged_model(self.model, self.mean, self.batches, epoch)
+        candidate = averaging.averaged_model(self.model, self.mean) if self.mean else self.model
+        if self.mean or statistics.lag(candidate, self.batches.steps):
+            statistics.measure(candidate, self.batches, position.first_epoch + history.epochs)
         weights = candidate.state_dict()
         if not all(np.isfinite(tensor).all() for tensor in weights.values()):
             raise self._divergence("weights", self.steps_done)
