@@ -269,7 +269,10 @@ cdef class ConvWeightGradient(Sweep):
         sets = affordable_sums(self.sums.size, dy.count * dy.height * dy.width, 96)
         self.grain = ceil_div(dy.count, sets)
         self.max_parts = max(1, min(dy.height, sets // dy.count))
-        self.max_blocks = max(1, self.depth // 72)
+        rows = 72  # in a block; more if each block must first copy the window
+        if self.padded:
+            rows = max(rows, 64 * down.step * across.step * x.pitch // dy.pitch)
+        self.max_blocks = max(1, self.depth // rows)
 
     cdef void run(self, const Job* job) noexcept nogil:
         self.sweep(job, share(self.down.count, job.part, job.parts),

@@ -133,36 +133,40 @@ cdef void scale_pixels(const unsigned char* source, Index source_step, real* tar
 
 
 cdef class Transfer(Op):
-    """Fills a tensor from one of the caller's arrays or, with `outward`, the array from it."""
+    """Fills a tensor from one of the caller's arrays or, with `outward`, the array from it.
 
-    cdef Tensor tensor
+    `image` has the array's sizes. It is the tensor itself, unless that is the image flattened.
+    """
+
+    cdef Tensor tensor, image
     cdef Index port
     cdef bint outward
 
-    def __init__(self, Tensor tensor, Index port, bint outward):
-        self.tensor, self.port, self.outward = tensor, port, outward
+    def __init__(self, Tensor tensor, Tensor image, Index port, bint outward):
+        self.tensor, self.image, self.port, self.outward = tensor, image, port, outward
         self.tensors = (tensor,)
         self.cost = 0.5 * tensor.count * tensor.size
-        self.max_parts = max(tensor.height, tensor.channels // 1024)
+        self.max_parts = max(image.height, image.channels // 1024)
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef const Port* port = &job.ports[self.port]
-        cdef Index height = self.tensor.height, width = self.tensor.width
-        cdef Index pitch = self.tensor.pitch, n, row, c, offset
+        cdef Index height = self.image.height, width = self.image.width, n, row, c, offset
         cdef Span rows = share(height, job.part, job.parts if height > 1 else 1)
-        cdef Span channels = share(self.tensor.channels, job.part, 1 if height > 1 else job.parts)
+        cdef Span channels = share(self.image.channels, job.part, 1 if height > 1 else job.parts)
         cdef Index depth = channels.stop - channels.start
         cdef Index pixel_step = port.steps[3] if width > 1 else port.steps[2]
         cdef Index runs = rows.stop - rows.start, run = width
-        cdef Grid inner, outer
+        cdef Grid outer, inner = pixels_of(self.tensor, NULL)
+        if self.image is not self.tensor:
+            inner = grid(NULL, 1, height * width)
         if port.steps[2] == width * pixel_step:  # the rows follow each other without a gap
             runs, run = 1, runs * width
         for n in range(job.count):
             for row in range(rows.start, rows.start + runs):
                 offset = ((job.first + n) * port.steps[0] + channels.start * port.steps[1]
                           + row * port.steps[2])
-                inner = pixels_of(self.tensor, at(self.tensor, job) + n * self.tensor.size
-                                  + row * width * pitch + channels.start)
+                inner.data = (at(self.tensor, job) + n * self.tensor.size
+                              + row * width * inner.i_step + channels.start * inner.j_step)
                 if not port.pixels:
                     outer = grid(<real*>port.data + offset, pixel_step, port.steps[1])
                     if self.outward:
@@ -170,12 +174,12 @@ cdef class Transfer(Op):
                     else:
                         move(outer, inner, run, depth)
                 elif run == 1:
-                    scale_pixels(<unsigned char*>port.data + offset, port.steps[1], inner.data, 1,
-                                 depth)
+                    scale_pixels(<unsigned char*>port.data + offset, port.steps[1], inner.data,
+                                 inner.j_step, depth)
                 else:
                     for c in range(depth):
                         scale_pixels(<unsigned char*>port.data + offset + c * port.steps[1],
-                                     pixel_step, inner.data + c, pitch, run)
+                                     pixel_step, inner.data + c * inner.j_step, inner.i_step, run)
 
 
 cdef class Flatten(Op):

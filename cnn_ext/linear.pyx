@@ -52,7 +52,7 @@ cdef class Dense(Op):
         weights = inputs.pitch * outputs.channels
         self.cost = (0.6 * inputs.count + 1.5) * weights / LANES
         # Large weights are shared out instead of the batch, so that each is fetched once.
-        self.grain = 2 if weights <= CACHED_WEIGHTS else 64
+        self.grain = (6 if inputs.count > 192 else 2) if weights <= CACHED_WEIGHTS else 64
 
 
 cdef class LinearForward(Dense):

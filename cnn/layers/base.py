@@ -215,9 +215,9 @@ class Layer:
     def _min_batch(self, shape: Shape) -> int:
         return 1
 
-    def _needs_padding(self, shape: Shape) -> bool:
-        """Whether the input's channels must be padded to whole vectors."""
-        return True
+    def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
+        """Where a plan that starts with this layer should copy its input to."""
+        return plan.value(shape, needs_gradient)
 
     def _lower(self, plan: Plan, x: Value) -> Value:
         """Adds this layer's operations to `plan`."""

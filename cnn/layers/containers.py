@@ -67,8 +67,9 @@ class Chain(Container):
             yield from child._walk(shape, f"{prefix}{name}.")
             shape = tuple(child.output_shape(shape))
 
-    def _needs_padding(self, shape: Shape) -> bool:
-        return not self._children or self._children[0][1]._needs_padding(shape)
+    def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
+        first = self._children[0][1] if self._children else Layer()
+        return first._input(plan, shape, needs_gradient)
 
     def _lower(self, plan: Plan, x: Value) -> Value:
         return _lower_in_order(plan, x, "", self)

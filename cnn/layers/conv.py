@@ -94,8 +94,9 @@ class Conv2d(Compiled):
         shape = arrays["weight"].shape if "weight" in arrays else ()
         return shape[1] * self.groups if len(shape) == 4 and shape[1] else None
 
-    def _needs_padding(self, shape: Shape) -> bool:
-        return self.groups > 1 or shape[0] >= 8
+    def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
+        # Channels are splat one by one, so a few of them need no padding to a whole vector.
+        return plan.value(shape, needs_gradient, padded=self.groups > 1 or shape[0] >= 8)
 
     def _lower(
         self, plan: Plan, x: Value, relu: bool = False, norm: BatchNorm | None = None

@@ -85,8 +85,8 @@ class Flatten(Compiled):
     def output_shape(self, shape: Shape) -> Shape:
         return (math.prod(shape),)
 
-    def _needs_padding(self, shape: Shape) -> bool:
-        return math.prod(shape[1:]) == 1
+    def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
+        return plan.value(self.output_shape(shape), needs_gradient)
 
     def _lower(self, plan: Plan, x: Value) -> Value:
         if len(x.shape) == 1:

@@ -81,14 +81,18 @@ class Plan:
         self.learned.append(parameter)
         return parameter.gradient
 
-    def read(self, value: Value, port: int) -> Value:
-        self.name = ""
-        self.add(self.kernels.Transfer(value, port, False), "copy in")
+    def read(self, value: Value, port: int, shape: Shape | None = None) -> Value:
+        """`shape` is that of a sample at the port, if `value` is such a sample flattened."""
+        self._transfer(value, port, shape, outward=False)
         return value
 
-    def write(self, value: Value, port: int) -> None:
-        self.name = ""
-        self.add(self.kernels.Transfer(value, port, True), "copy out")
+    def write(self, value: Value, port: int, shape: Shape | None = None) -> None:
+        self._transfer(value, port, shape, outward=True)
+
+    def _transfer(self, value: Value, port: int, shape: Shape | None, *, outward: bool) -> None:
+        image = value if shape is None or shape == value.shape else self.value(shape)
+        self.name = "copy out" if outward else "copy in"
+        self.add(self.kernels.Transfer(value, image, port, outward))
 
     def pointwise(
         self, kind: int, a: Value, b: Value, what: str, *, backward: bool = False, slope: float = 0

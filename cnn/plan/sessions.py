@@ -37,7 +37,7 @@ def start_plan(
     else:
         kernels = runtime.load_kernels("float64")
     plan = Plan(kernels, dtype, shape[0], training)
-    x = plan.read(plan.value(shape[1:], input_gradient, padded=layer._needs_padding(shape[1:])), 0)
+    x = plan.read(layer._input(plan, shape[1:], input_gradient), 0, shape[1:])
     plan.name = type(layer).__name__
     return plan, x, layer._lower(plan, x)
 
@@ -72,7 +72,7 @@ class Training:
         forward = [*plan.setup, *plan.take_steps()]
         dx = plan.add_backward(y, plan.read(plan.value(y.shape), 0), x)
         assert dx is not None
-        plan.write(dx, 1)
+        plan.write(dx, 1, shape[1:])
         self.programs = plan.compile(forward, plan.take_steps())
         self.input_shape, self.output_shape = shape, (shape[0], *y.shape)
         self.dtype, self.bytes = dtype, plan.bytes
