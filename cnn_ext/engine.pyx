@@ -1,6 +1,6 @@
 """Runs a planned list of operations on a team of threads, without the GIL."""
 
-from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cython.parallel cimport prange
@@ -148,7 +148,7 @@ cdef class Program:
             raise ValueError(f"this program takes 1 to {self.capacity} samples, not {samples}")
         try:
             for array in arrays:
-                PyObject_GetBuffer(array, &views[held], PyBUF_RECORDS_RO)
+                PyObject_GetBuffer(array, &views[held], PyBUF_STRIDES)
                 ports[held] = port_of(&views[held])
                 held += 1
             while start < self.stage_count:

@@ -26,8 +26,11 @@ cdef const Index[::1] offsets(Index count, Index step):
 
 
 cdef void multiply(const Product* product) noexcept nogil:
+    cdef Index left = product.columns, width
+    if 0 < left <= PANEL and left % LANES == 0 and product.b_step <= PANEL:
+        multiply_panel(product, left // LANES)  # Winograd's products are many and can be tiny
+        return
     cdef Product p = product[0]
-    cdef Index left = p.columns, width
     while left > 0:
         width = min(left // LANES, <Index>TILE_VECTORS)
         if width == 0:

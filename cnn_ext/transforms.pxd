@@ -127,8 +127,11 @@ cdef inline vec rounding_noise(const real* planes, Index plane) noexcept nogil:
     it would let a gradient through at random.
     """
     cdef vec largest = splat(0)
-    cdef int i, j
-    for i in range(1, 3):
-        for j in range(1, 3):
-            largest = vmax(largest, magnitude(load(planes + (6 * i + j) * plane)))
-    return largest * splat(1e-5 if sizeof(real) == 4 else 2e-14)
+    cdef int i
+    for i in range(2):  # between them, these points see every pixel but the four corners
+        largest = vmax(largest, magnitude(load(planes + (7 + i) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (13 + i) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (1 + 30 * i) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (6 + 5 * i) * plane)))
+    # An infinity becomes NaN, which nothing is below.
+    return vfma(largest, splat(2e-6 if sizeof(real) == 4 else 4e-15), largest - largest)

@@ -52,6 +52,15 @@ def test_winograd_at_extreme_magnitudes(kernel_set, kernel, scale):
     assert_close(layer(x), reference.run(layer, x)[0], 1e-4)
 
 
+def test_winograd_keeps_its_bound_for_edge_filters_on_a_bright_image(kernel_set):
+    layer, x, _ = make_case(cnn.Conv2d(32, 64, 3, bias=False), (16, 32, 16, 16))
+    layer.weight = layer.weight - layer.weight.mean(axis=(2, 3), keepdims=True)
+    x += 100 * x.std()
+    assert uses_winograd(layer, x)
+    expected, _ = reference.run(layer, x)
+    assert np.abs(layer(x) - expected).max() < 1e-4 * np.abs(expected).max()
+
+
 @pytest.mark.parametrize("kernel", [3, 5])
 def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient_through_relu(kernel_set, kernel):
     conv = cnn.Conv2d(32, 32, kernel, bias=False)
