@@ -1,6 +1,6 @@
 # The interface that each kernel set's module has: _baseline, _avx2, _avx512 and _float64.
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
