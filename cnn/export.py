@@ -1,10 +1,7 @@
 """Write a saved model as ONNX, with a free batch size, its classes and its preprocessing."""
 
-import os
-
 from cnn import modelfile
 from cnn.cli import Parser, run
-from cnn.training.folder import MODEL
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -12,12 +9,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model file, or a run's folder")
     parser.add_argument("out", metavar="OUT.onnx", help="the file to write")
     arguments = parser.parse_args(argv)
-    path, out = arguments.model, arguments.out
+    out = arguments.out
     if not out.lower().endswith(".onnx"):  # such as the model itself, with the two swapped
         parser.error(f"the file to write must end in .onnx, not {out}")
     import cnn.onnx
 
-    cnn.onnx.export(modelfile.load(os.path.join(path, MODEL) if os.path.isdir(path) else path), out)
+    cnn.onnx.export(modelfile.load(arguments.model), out)
     print(out)
 
 

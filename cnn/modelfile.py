@@ -21,6 +21,7 @@ from cnn.layers.norm import BatchNorm
 from cnn.model import Sequential
 
 FORMAT_VERSION = 1
+RUN_MODEL = "model.safetensors"  # the best model, in a run's folder
 TRAINING = "training/"  # the keys of what a checkpoint holds besides the model
 
 Tensors = dict[str, Array]
@@ -35,7 +36,9 @@ def save(model: Sequential, path: Path) -> None:
 
 
 def load(path: Path, layers: Iterable[type[Layer]] = ()) -> Sequential:
-    """Read a model file, or an ONNX file. `layers` lists the classes of your own layers in it."""
+    """Read a model file, a run's folder or an ONNX file. `layers` lists your own layer classes."""
+    if os.path.isdir(path := os.path.expanduser(path)):
+        path = os.path.join(path, RUN_MODEL)
     if os.fspath(path).lower().endswith(".onnx"):
         import cnn.onnx
 

@@ -1,23 +1,21 @@
-"""`python -m cnn.predict MODEL FILE...`: label images with a saved model."""
+"""Label images with a saved model."""
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from cnn import modelfile
+from cnn.arrays import Array
 from cnn.cli import Parser, run
 from cnn.data.decoding import as_pillow
-from cnn.data.layout import Array
 from cnn.prediction import Batch, batches, labels_of
-from cnn.training.folder import MODEL
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = Parser(prog="cnn predict", description="Label images with a saved model.")
+    parser = Parser(prog="cnn predict", description=__doc__)
     parser.add_argument("model", metavar="MODEL", help="a model file, or a run's folder")
     parser.add_argument(
         "files", metavar="FILE", nargs="+", help="images, folders, or IDX, CSV, .npz or .npy files"
@@ -27,8 +25,7 @@ def main(argv: list[str] | None = None) -> None:
         "--save-inputs", metavar="DIR", help="save what the network saw, as PNG files in DIR"
     )
     arguments = parser.parse_intermixed_args(argv)
-    path = arguments.model
-    model = modelfile.load(os.path.join(path, MODEL) if os.path.isdir(path) else path)
+    model = modelfile.load(arguments.model)
     if arguments.save_inputs:
         os.makedirs(arguments.save_inputs, exist_ok=True)
     for batch in batches(model, arguments.files):
@@ -59,9 +56,7 @@ def _line(record: dict[str, Any]) -> str:
 
 def _printable(text: str) -> str:
     """A name as one line of plain text, whatever it holds."""
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _save(image: Array, record: dict[str, Any], folder: str, scale: tuple[float, float]) -> None:

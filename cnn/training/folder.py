@@ -7,9 +7,10 @@ import time
 from types import TracebackType
 
 from cnn.files import write_atomically
+from cnn.modelfile import RUN_MODEL
 
 MODEL, LAST, CONFIG, METRICS = FILES = (
-    "model.safetensors",
+    RUN_MODEL,
     "last.safetensors",
     "config.yaml",
     "metrics.json",
