@@ -40,7 +40,11 @@ def _is_ready(pixels: Plane, picture: Picture) -> bool:
     if pixels.shape != picture.shape[1:]:
         return False
     ink = pixels if picture.ink == "light" else 255 - pixels
-    return bool(np.median(_border(ink)) <= 12 and ink.max() >= 128)
+    if np.median(_border(ink)) > 12 or ink.max() < 128:
+        return False
+    size = max(ink[_box(ink > 63)].shape) / min(ink.shape)
+    off_centre = np.abs(_centre(ink, picture) / ink.shape - 0.5).max()
+    return bool(abs(size / picture.box - 1) < 0.25 and off_centre < 0.08)
 
 
 def _border(plane: Plane) -> Plane:
@@ -72,8 +76,11 @@ def _find(page: Image.Image) -> Plane | None:
     if min(page.size) >= 100:
         page = page.filter(ImageFilter.GaussianBlur(0.7))  # against sensor noise
     ink, floor = _ink(np.asarray(page), dark=_ink_is_dark(page))
-    marks = _glyph_marks(ink, floor)
-    if marks is None:
+    ruling = _ruling(ink, floor)
+    marks = _glyph_marks(ink * (ink > 1.4 * ruling) if ruling else ink, floor)
+    if marks is None and ruling:  # a glyph as faint as the lines may still stand between them
+        marks = _glyph_marks(ink, floor)
+    if marks is None or (ruling and _border(marks).any()):
         return None
     box = _box(marks, margin=2)
     ink, marks = ink[box], marks[box]
@@ -178,8 +185,20 @@ def _glyph_marks(ink: Plane, floor: float) -> Plane | None:
     glyph = marks[_box(marks)]
     size = max(glyph.shape) / min(ink.shape)
     speck = max(glyph.shape) < 4 or size < _LEAST_SIZE * (2 if faint[main] else 1)
+    dust = glyph.sum() < max(glyph.shape)  # too little ink to draw even one stroke across it
     shadow = soft[main] and size > 0.8 and _is_solid(glyph)
-    return None if speck or shadow else marks
+    return None if speck or dust or shadow else marks
+
+
+def _ruling(ink: Plane, floor: float) -> float:
+    """The contrast of a ruled or squared page's lines, or 0 for a plain page."""
+    for cuts in (ink[:, ::8], ink[::8].T):
+        marked = cuts > floor
+        crossings = np.count_nonzero(marked[1:] & ~marked[:-1], axis=0)
+        if np.median(crossings) >= 4:  # more than a cut through a character has
+            peaks = marked[1:-1] & (cuts[1:-1] > cuts[:-2]) & (cuts[1:-1] >= cuts[2:])
+            return float(np.quantile(cuts[1:-1][peaks], 0.6))
+    return 0
 
 
 def _neighbours(main: int, weight: Plane, low: Plane, high: Plane, cut_off: Plane) -> Plane:
@@ -230,6 +249,15 @@ def _match_stroke(glyph: Plane, stroke: float) -> Plane:
     return changed if changed.max() > 127 else glyph
 
 
+def _centre(ink: Plane, picture: Picture) -> Plane:
+    """The row and column of the centre of the ink's mass, or of its box."""
+    if picture.centre == "box":
+        return np.array([(span.start + span.stop - 1) / 2 for span in _box(ink >= ink.max() / 4)])
+    mass = ink + 1e-6
+    centre: Plane = (np.indices(ink.shape) * mass).sum(axis=(1, 2)) / mass.sum()
+    return centre
+
+
 def _place(glyph: Plane, picture: Picture) -> Plane:
     """Scale the glyph to the training set's box, and centre it."""
     shape = np.array(picture.shape[1:])
@@ -237,11 +265,11 @@ def _place(glyph: Plane, picture: Picture) -> Plane:
     box = max(1, round(picture.box * shape.min()))
     small = _resize(glyph, box / max(glyph.shape), Image.Resampling.LANCZOS).astype(np.float32)
     small *= 255 / max(small.max(), 1)
-    mass = small + 1e-6 if picture.centre == "mass" else np.ones_like(small)
-    centre = (np.indices(small.shape) * mass).sum(axis=(1, 2)) / mass.sum()
     # MNIST puts the centre of mass on pixel 14 of 0 to 27, half a pixel past the middle.
     middle = shape / 2 if picture.centre == "mass" else (shape - 1) / 2
-    top, left = np.clip(np.rint(middle - centre), 0, shape - small.shape).astype(int)
+    top, left = np.clip(np.rint(middle - _centre(small, picture)), 0, shape - small.shape).astype(
+        int
+    )
     result = np.zeros(picture.shape[1:], np.uint8)
     result[top : top + small.shape[0], left : left + small.shape[1]] = np.rint(small)
     return result
