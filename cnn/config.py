@@ -84,7 +84,8 @@ class Config:
         if self.picture is None:
             return None
         picture = Picture.from_config(self.picture)
-        if self.image_size is None or (isinstance(self.picture, dict) and "shape" in self.picture):
+        keys = self.picture if isinstance(self.picture, dict) else ()
+        if self.image_size is None or "shape" in map(str.lower, keys):
             return picture
         size = self.image_size
         return dataclasses.replace(picture, shape=(picture.shape[0], size, size))
@@ -160,7 +161,13 @@ def parse(text: str | bytes) -> Config:
     if not isinstance(values, dict):
         raise ValueError(f"expected keys such as model and epochs, not {reprlib.repr(values)}")
     keys = [key.name for key in dataclasses.fields(Config)]
-    return specs.construct(Config, {specs.choose(key, keys, "key"): values[key] for key in values})
+    named = {
+        specs.choose(key, keys, "key"): None if value in ("none", "None") else value
+        for key, value in values.items()
+    }
+    if "validation" in named and named["validation"] is None:
+        named["validation"] = 0
+    return specs.construct(Config, named)
 
 
 @contextmanager

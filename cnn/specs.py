@@ -6,6 +6,7 @@ table of classes, so reading a spec imports nothing.
 
 import functools
 import inspect
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -18,6 +19,12 @@ T = TypeVar("T")
 MAX_DEPTH = 32
 INPUT_SIZES = ("in_channels", "in_features", "num_features")
 
+_SLIPS = (  # what YAML makes of a mistyped line, and the remedy
+    (r"\d+", "a decimal number takes a point, not a comma"),
+    (r"[^(]+\)", "write a pair in square brackets, as [3, 3]"),
+    (r"\w+ ?[:=].+", "write name: value, with a space after the colon"),
+    (r"lr|learning.?rate", "the rate is the optimiser's lr, as in optimizer: {SGD: {lr: 0.01}}"),
+)
 _signature = functools.lru_cache(inspect.signature)
 
 
@@ -33,9 +40,8 @@ def choose(word: object, valid: Iterable[str], kind: str) -> str:
 
     nearest = difflib.get_close_matches(str(word).lower()[:100], by_lower, 1, cutoff=0.5)
     hint = f"did you mean {by_lower[nearest[0]]}? " if nearest else ""
+    hint = next((f"{slip}; " for sign, slip in _SLIPS if re.fullmatch(sign, str(word))), hint)
     choices = f"choose from {', '.join(names)}" if names else "there are none to give"
-    if isinstance(word, int):
-        hint = "a decimal number takes a point, not a comma; "
     raise ValueError(f"unknown {kind} {reprlib.repr(word)}: {hint}{choices}")
 
 
@@ -46,7 +52,11 @@ def split(spec: object) -> tuple[object, Any]:
     if isinstance(spec, dict) and len(spec) == 1:
         ((name, arguments),) = spec.items()
         return name, {} if arguments is None else arguments
-    raise ValueError(f"expected Name or Name: {{argument: value}}, not {reprlib.repr(spec)}")
+    level = isinstance(spec, dict) and next(iter(spec.values()), 0) is None
+    remedy = ": indent the arguments further than the name" if level else ""
+    raise ValueError(
+        f"expected Name or Name: {{argument: value}}, not {reprlib.repr(spec)}{remedy}"
+    )
 
 
 def plain(value: Any) -> Any:

@@ -58,7 +58,7 @@ def test_a_config_builds_what_python_would():
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
-        lambda text: text.upper().replace("SAME", "same").replace("MODE: CROP, SHAPE", "shape"),
+        lambda text: text.upper().replace("SAME", "same"),
         lambda text: text.lower().replace("epochs: 10", "epochs: 010"),
     ],
 )
@@ -67,6 +67,11 @@ def test_other_ways_of_saving_or_typing_it(retype):
     assert other.make_model((1, 8, 8), 5).summary() == clean.make_model((1, 8, 8), 5).summary()
     assert other.make_recipe() == clean.make_recipe()
     assert other.make_optimizer().config() == clean.make_optimizer().config()
+
+
+def test_none_turns_a_key_off():
+    parsed = config.parse("augment: none\npatience: None\nvalidation: none")
+    assert parsed == config.Config(validation=0)
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
@@ -84,6 +89,11 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("optimizer: {SGD: {lr: 0.1, momentun: 0.9}}", "did you mean momentum"),
         ("optimizer: {SGD: {lr: 0,01}}", "point, not a comma"),
         ("optimizer: {SGD: {lr: fast}}", "lr"),
+        ("optimizer: {SGD: {lr:0.01}}", "a space after the colon"),
+        ("learning_rate: 0.01", "the optimiser's lr"),
+        ("model: [{MaxPool2d: {kernel_size: (2, 2)}}]", "square brackets"),
+        ("model:\n- MaxPool2d:\n  kernel_size: 2", "indent the arguments"),
+        ("picture: {strok: 0.2}", "did you mean stroke"),
         ("schedule: Cosin", "did you mean Cosine"),
         ("epochs: 2.5", "epochs must be a whole number"),
         ("validation: 10%", "validation must be a number"),

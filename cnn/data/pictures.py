@@ -1,11 +1,14 @@
 """The rule by which an image file becomes a network's input, and how to tell it from the data."""
 
 import numbers
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from cnn.arrays import Array
+from cnn.specs import named_arguments
 
 MAX_SIDE = 4096
 
@@ -60,13 +63,15 @@ class Picture:
             value = {"mode": value}
         if not isinstance(value, dict):
             raise ValueError(f"picture must be crop, glyph or a mapping, got {value!r}")
-        crop = value.get("mode") == "crop"
-        valid = [field.name for field in fields(cls) if not (crop and field.name in _GLYPH_ONLY)]
-        for key in value:
-            if key not in valid:
-                raise ValueError(f"picture: unknown key {key!r}: use {', '.join(valid)}")
-        defaults: dict[str, Any] = {"shape": (3, 64, 64), "ink": "dark"} if crop else {}
-        return cls(**defaults | value)
+        value = {
+            key: item.lower() if isinstance(item, str) else item
+            for key, item in named_arguments(cls, value).items()
+        }
+        if value.get("mode") != "crop":
+            return cls(**value)
+        if unused := [key for key in _GLYPH_ONLY if key in value]:
+            raise ValueError(f"picture: {unused[0]} is only for mode glyph: remove it")
+        return cls(**{"shape": (3, 64, 64), "ink": "dark", **value})
 
 
 def _is_picture_shape(shape: Any) -> bool:
@@ -78,7 +83,7 @@ def _is_picture_shape(shape: Any) -> bool:
     )
 
 
-def infer_picture(images: NDArray[Any]) -> Picture | None:
+def infer_picture(images: Array) -> Picture | None:
     """The rule that suits these NCHW training images, or None if they are not pictures."""
     shape = images.shape[1:]
     if not len(images) or not _is_picture_shape(shape):

@@ -3,7 +3,7 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageOps
 from support.datafiles import samples
 
 from benchmarks.photos import photograph
@@ -66,7 +66,7 @@ def test_a_rule_survives_json(picture):
     [7, "zoom", {"size": 3}, {"shape": [2, 8, 8]}, {"box": "big"}, {"mode": "crop", "box": 0.5}],
 )
 def test_a_wrong_rule_is_refused(value):
-    with pytest.raises(ValueError, match="picture"):
+    with pytest.raises(ValueError, match=r"(?i)picture"):
         Picture.from_config(value)
 
 
@@ -136,8 +136,9 @@ def test_an_image_like_the_training_set_is_left_alone(digits):
         lambda digit: enlarged(digit).point(lambda value: 50 + value * 2 // 3),
         lambda digit: ImageOps.invert(enlarged(digit).crop(enlarged(digit).getbbox())),
         lambda digit: ImageOps.invert(ImageOps.expand(enlarged(digit), (500, 10, 20, 300))),
+        lambda digit: ImageOps.expand(enlarged(digit), (0, 0, 70, 70)).resize((28, 28)),
     ],
-    ids=["inverted", "dark", "chalk", "cropped close", "off centre"],
+    ids=["inverted", "dark", "chalk", "cropped close", "off centre", "28 pixels, in a corner"],
 )
 def test_a_glyph_is_redrawn_as_mnist_was(digits, render):
     scores = [likeness(read(render(digit), MNIST), digit) for digit in digits[:12]]
@@ -150,6 +151,20 @@ def test_a_glyph_is_found_in_a_photo_and_a_blank_page_is_not(digits):
     assert np.median([likeness(*pair) for pair in zip(seen, digits, strict=False)]) > 0.8
     blank = [read(photograph(None, rng, (400, 300)), MNIST) is None for _ in range(10)]
     assert sum(blank) >= 8
+
+
+@pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize("shade", [120, 160, 190])
+def test_the_lines_of_a_notebook_are_not_ink(digits, squared, shade):
+    paper = Image.new("L", (500, 400), 240)
+    for start in range(7, 500, 55):
+        ImageDraw.Draw(paper).line((0, start, 500, start + 9), shade, 2)
+        if squared:
+            ImageDraw.Draw(paper).line((start, 0, start - 7, 400), shade, 2)
+    assert read(paper, MNIST) is None
+    for digit in digits[:4]:
+        pen = ImageOps.invert(ImageOps.expand(enlarged(digit), (220, 60, 80, 140)))
+        assert likeness(read(ImageChops.darker(paper, pen), MNIST), digit) > 0.6
 
 
 @pytest.mark.parametrize("size", [(1, 1), (28, 28), (3, 900), (300, 200)])
