@@ -11,12 +11,12 @@ from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
+from cnn.arrays import Array
 from cnn.data.streams import blaming, cut_short, open_data, read_array, refuse_web_page
 
 
-def read_npy(path: str) -> NDArray[Any]:
+def read_npy(path: str) -> Array:
     """The array in a `.npy` file: a read-only memory map, unless the file is compressed."""
     file_size = os.path.getsize(path)
     with open_data(path) as stream:
@@ -40,7 +40,7 @@ def list_npz(path: str) -> list[str]:
         return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
 
 
-def read_npz(path: str, name: str) -> NDArray[Any]:
+def read_npz(path: str, name: str) -> Array:
     with _open_npz(path) as archive, archive.open(name + ".npy") as stream:
         try:
             return _read(cast(io.BufferedIOBase, stream), os.path.getsize(path))
@@ -62,7 +62,7 @@ def _open_npz(path: str) -> Iterator[zipfile.ZipFile]:
             ) from None
 
 
-def _read(stream: io.BufferedIOBase, file_size: int) -> NDArray[Any]:
+def _read(stream: io.BufferedIOBase, file_size: int) -> Array:
     shape, order, dtype = _read_header(stream)
     return read_array(stream, shape, dtype, file_size).reshape(-1).reshape(shape, order=order)
 

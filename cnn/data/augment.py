@@ -1,7 +1,6 @@
 """Random changes to training images: `augmentation(images, rng)` returns a changed NCHW batch."""
 
 import math
-import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,6 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from cnn.arguments import flag, number, whole_number
 
 Images = NDArray[Any]
 
@@ -36,16 +37,6 @@ class Augmentation(ABC):
     @abstractmethod
     def _apply(self, images: Images, rng: "np.random.Generator") -> Images: ...
 
-    def _check(self, name: str, low: float, high: float, *, whole: bool = False) -> None:
-        value = getattr(self, name)
-        wanted = f"a {'whole ' if whole else ''}number from {low} to {high}"
-        problem = f"{type(self).__name__}: {name} must be {wanted}, got {value!r}"
-        kind = numbers.Integral if whole else numbers.Real
-        if isinstance(value, bool) or not isinstance(value, kind):
-            raise TypeError(problem)
-        if not low <= getattr(self, name) <= high:
-            raise ValueError(problem)
-
 
 @dataclass(frozen=True)
 class Shift(Augmentation):
@@ -54,7 +45,7 @@ class Shift(Augmentation):
     pixels: int = 2
 
     def __post_init__(self) -> None:
-        self._check("pixels", 0, 1024, whole=True)
+        whole_number("pixels", self.pixels, 0, 1024)
 
     def _apply(self, images: Images, rng: "np.random.Generator") -> Images:
         count, channels, height, width = images.shape
@@ -97,9 +88,8 @@ class Flip(Augmentation):
     vertical: bool = False
 
     def __post_init__(self) -> None:
-        self._check("probability", 0, 1)
-        if not isinstance(self.vertical, bool):
-            raise TypeError(f"Flip: vertical must be True or False, got {self.vertical!r}")
+        number("probability", self.probability, 0, 1)
+        flag("vertical", self.vertical)
 
     def _apply(self, images: Images, rng: "np.random.Generator") -> Images:
         chosen = np.flatnonzero(rng.random(len(images)) < self.probability)
@@ -116,8 +106,8 @@ class Erase(Augmentation):
     area: float = 0.25
 
     def __post_init__(self) -> None:
-        self._check("probability", 0, 1)
-        self._check("area", 0, 1)
+        number("probability", self.probability, 0, 1)
+        number("area", self.area, 0, 1)
 
     def _apply(self, images: Images, rng: "np.random.Generator") -> Images:
         size = np.array(images.shape[2:])[:, None]
@@ -149,7 +139,7 @@ class Crop(Augmentation):
     _pixels_at_once = 1 << 16
 
     def __post_init__(self) -> None:
-        self._check("scale", 0.05, 1)
+        number("scale", self.scale, 0.05, 1)
 
     def _apply(self, images: Images, rng: "np.random.Generator") -> NDArray[np.float32]:
         count, channels = images.shape[:2]
@@ -185,10 +175,10 @@ class Affine(Augmentation):
     _pixels_at_once = 1 << 16
 
     def __post_init__(self) -> None:
-        self._check("degrees", 0, 180)
-        self._check("scale", 0, 0.9)
-        self._check("shear", 0, 60)
-        self._check("pixels", 0, 1024)
+        number("degrees", self.degrees, 0, 180)
+        number("scale", self.scale, 0, 0.9)
+        number("shear", self.shear, 0, 60)
+        number("pixels", self.pixels, 0, 1024)
 
     def _apply(self, images: Images, rng: "np.random.Generator") -> NDArray[np.float32]:
         count, channels, height, width = images.shape

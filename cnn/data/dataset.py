@@ -1,15 +1,15 @@
 """`load_dataset` and what it returns."""
 
 import errno
-import numbers
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cnn.arguments import whole_number
+from cnn.arrays import Array
 from cnn.data import names, search
-from cnn.data.layout import Array
 from cnn.data.pictures import MAX_SIDE, Picture, infer_picture
 from cnn.data.stored import Samples, read_splits
 
@@ -77,11 +77,7 @@ def load_dataset(
 
 
 def _check_image_size(image_size: int, picture: Picture | None) -> None:
-    problem = f"image_size must be a whole number from 1 to {MAX_SIDE}, got {image_size!r}"
-    if isinstance(image_size, bool) or not isinstance(image_size, numbers.Integral):
-        raise TypeError(problem)
-    if not 1 <= image_size <= MAX_SIDE:
-        raise ValueError(problem)
+    whole_number("image_size", image_size, 1, MAX_SIDE)
     if picture and picture.shape[1:] != (image_size, image_size):
         raise ValueError(
             f"image_size is {image_size}, but the picture rule of the model or config makes "
@@ -124,8 +120,7 @@ def _dataset(splits: dict[str, Samples], picture: Picture | None) -> Dataset:
         _check_alike(train, other)
     if any(samples.labels.dtype.kind == "U" for samples in splits.values()):
         splits = {key: s._replace(labels=s.labels.astype(str)) for key, s in splits.items()}
-    values = {key: samples.labels.tolist() for key, samples in splits.items()}
-    distinct = set().union(*values.values())
+    distinct = set().union(*(samples.labels.tolist() for samples in splits.values()))
     named = splits["train"].labels.dtype.kind == "U"
     classes = sorted(distinct, key=names.natural_order if named else None)
     order = np.argsort(classes)

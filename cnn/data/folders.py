@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cnn.arrays import Array
 from cnn.data import names
 from cnn.data.decoding import Pixels, decode, fit, fit_all, images_in, read_each, read_picture
-from cnn.data.layout import Array, allocate
+from cnn.data.layout import allocate
 from cnn.data.pictures import Picture, infer_picture
 from cnn.data.stored import Samples
 
@@ -85,6 +86,8 @@ def _unwrap(folder: str) -> str:
 def _labelled_files(folder: str, split: str) -> dict[str, str]:
     """Each image's class by its path. A test folder without classes is for `predict`."""
     subfolders, _ = names.list_folder(folder)
+    for subfolder in subfolders:
+        _refuse_split_as_class(subfolder)
     files = {
         path: unicodedata.normalize("NFC", os.path.basename(subfolder))  # macOS splits accents off
         for subfolder in subfolders
@@ -96,6 +99,20 @@ def _labelled_files(folder: str, split: str) -> dict[str, str]:
             "of images for each class, such as cat/ and dog/"
         )
     return files
+
+
+def _refuse_split_as_class(folder: str) -> None:
+    """Taken for a class, or for part of one, a test set would be trained on."""
+    name, inner = names.parse(os.path.basename(folder)), names.list_folder(folder)[0]
+    is_split = name.split and (inner or name == ("", "test", None))
+    holds_splits = {"train"} < {names.parse(os.path.basename(path)).split for path in inner} - {
+        None
+    }
+    if (is_split or holds_splits) and any(images_in(folder)):
+        raise ValueError(
+            f"{folder} {'is named as a split' if is_split else 'holds splits'}, but stands where a "
+            "class should: lay the images out as train/CLASS/ and test/CLASS/, or rename it"
+        )
 
 
 def _read_by_default(
@@ -130,7 +147,10 @@ def _read_as_is(path: str, picture: Picture) -> Pixels:
 def _read_by_rule(path: str, picture: Picture) -> Pixels:
     pixels = read_picture(path, picture, path)
     if pixels is None:
-        raise ValueError(f"{path}: the page is blank, so it shows no class: remove it")
+        raise ValueError(
+            f"{path} is blank to the picture rule, which looks for one written character: "
+            "remove it, or use a model for other pictures"
+        )
     return pixels
 
 

@@ -5,11 +5,10 @@ Two zero bytes, a type code and a number of dimensions; each dimension's size as
 """
 
 import os
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from cnn.arrays import Array
 from cnn.data.streams import open_data, read_array
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -19,7 +18,7 @@ def is_idx(start: bytes) -> bool:
     return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _TYPES
 
 
-def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
+def read_idx(path: str | os.PathLike[str]) -> Array:
     """The array in an IDX file, plain or compressed, in the machine's byte order."""
     with open_data(os.fspath(path)) as stream:
         magic = stream.read(4)

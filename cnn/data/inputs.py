@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from cnn.arrays import Array
 from cnn.data import search
 from cnn.data.decoding import Source, images_in, is_image
-from cnn.data.layout import Array
 from cnn.data.stored import read_images
 
 

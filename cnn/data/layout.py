@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-Array = NDArray[Any]
+from cnn.arrays import Array
 
 _BLOCK_VALUES = 1 << 20
 _MAX_BYTES_IN_MEMORY = 1 << 30
@@ -58,8 +57,8 @@ def _roughness(images: Array) -> float:
 
 
 def _as_pixels(array: Array) -> Array:
-    """Whole numbers up to 255 are pixels, in whichever type they were saved."""
-    if array.dtype == np.uint8:
+    """Whole numbers up to 255 are pixels, in any type. Among only zeros and ones, 1 is white."""
+    if array.dtype == np.uint8 and not _is_binary(array):
         return array
     low, high, whole = math.inf, -math.inf, True
     for rows in _blocks(array):
@@ -78,6 +77,10 @@ def _as_pixels(array: Array) -> Array:
     for rows in _blocks(array):
         result[rows] = array[rows]
     return result
+
+
+def _is_binary(pixels: Array) -> bool:
+    return all(pixels[rows].max() <= 1 for rows in _blocks(pixels)) and bool(pixels.any())
 
 
 def _blocks(array: Array) -> Iterator[slice]:

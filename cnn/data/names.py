@@ -37,6 +37,7 @@ class Name(NamedTuple):
 def parse(name: str) -> Name:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     name = re.sub(r"\b([xy])(train|test|val)|\b(train|test|val)([xy])\b", r"\1\3 \2\4", name)
+    name = re.sub(r"\b(train|test|val)(set|data)\b", r"\1 \2", name)
     split = role = None
     family: list[str] = []
     for word in reversed(re.findall(r"[^\W_]+", name)):

@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from cnn.arrays import Array
 from cnn.data.idx import read_idx
-from cnn.data.layout import Array, as_images, as_labels
+from cnn.data.layout import as_images, as_labels
 from cnn.data.search import Part, Parts
 from cnn.data.streams import blaming
 
@@ -61,7 +62,8 @@ def read_images(part: Part, shape: tuple[int, ...] = ()) -> tuple[Array, Array |
             array = array[None]
     with blaming(str(part)):
         images = as_images(array)
-    if part.format in ("idx", "csv") and _is_named(part, "emnist"):
+    words = re.findall("[a-z]+", os.path.basename(part.path).lower())
+    if part.format in ("idx", "csv") and "emnist" in words:
         images = np.ascontiguousarray(images.swapaxes(2, 3))  # EMNIST is stored column by column
     return images, labels
 
@@ -100,10 +102,6 @@ def _read_array(part: Part) -> Array:
     from cnn.data.arrays import read_npy, read_npz
 
     return read_npy(part.path) if part.key is None else read_npz(part.path, part.key)
-
-
-def _is_named(part: Part, word: str) -> bool:
-    return word in re.findall("[a-z]+", os.path.basename(part.path).lower())
 
 
 def _concurrently(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from cnn.arrays import Array
 
 MAX_BYTES = 8 << 30
 """The most that one array may take in memory. Memory-mapped files have no limit."""
@@ -63,7 +64,7 @@ def refuse_web_page(start: bytes) -> None:
 
 def read_array(
     stream: io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype[Any], file_size: int
-) -> NDArray[Any]:
+) -> Array:
     """Read the array that a header announced, which must be all that is left of `stream`.
 
     Memory is taken as the data arrives, so a false header cannot claim much of it.

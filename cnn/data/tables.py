@@ -12,7 +12,8 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from cnn.data.layout import Array, flat_shape
+from cnn.arrays import Array
+from cnn.data.layout import flat_shape
 from cnn.data.names import natural_order
 from cnn.data.streams import MAX_BYTES, open_data
 
@@ -132,6 +133,11 @@ def _survey(preview: list[Line]) -> _Table:
     separator = next((mark for mark in "\t;|," if longest.count(mark) >= 3), None)
     if separator and separator != "," and "," in preview[-1][1] and separator not in preview[-1][1]:
         separator = ","
+    if separator is None and preview and re.fullmatch(r"\S+,\S+", preview[0][1]) and " " in longest:
+        raise ValueError(
+            f"line {preview[0][0]} names columns, but the pixels below are parted by spaces within "
+            "one cell: give each pixel a column"
+        )
     rows = [_split(line, separator) for line in preview]
     first = next((index for index, cells in enumerate(rows) if _is_data(cells)), len(rows))
     if first < len(rows) and _counts_columns(rows[first]):

@@ -135,3 +135,9 @@ def test_a_download_cut_short(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ValueError, match=f"{name}.*cut short"):
         load_dataset(path)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32])
+def test_among_only_zeros_and_ones_a_one_is_white(tmp_path, dtype):
+    data = load_pair(tmp_path, (X > 127).astype(dtype))
+    assert_holds(data, data.train, (X > 127).astype(np.float32), Y)

@@ -24,7 +24,9 @@ def test_small_images_stay_as_they_are(tmp_path, shape, inside):
     assert data.test is None and data.picture.shape == data.train.images.shape[1:]
 
 
-@pytest.mark.parametrize("names", ["train val test", "Training Validation Testing"])
+@pytest.mark.parametrize(
+    "names", ["train val test", "Training Validation Testing", "trainset valset testset"]
+)
 def test_splits(tmp_path, names):
     expected = [write_classes(tmp_path / n, seed=i) for i, n in enumerate(names.split())]
     data = load_dataset(tmp_path)
@@ -44,7 +46,13 @@ def test_a_test_folder_may_lack_classes_but_not_add_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "classes", [["1", "2", "10"], ["apple", "Banana", "c2", "c10"], ["bus", "car", "train"]]
+    "classes",
+    [
+        ["1", "2", "10"],
+        ["apple", "Banana", "c2", "c10"],
+        ["bus", "car", "train"],
+        ["invalid", "valid"],
+    ],
 )
 def test_classes_come_in_the_order_that_a_person_expects(tmp_path, classes):
     expected = write_classes(tmp_path, classes)
@@ -112,3 +120,18 @@ def test_images_without_classes_are_explained(tmp_path):
     write_classes(tmp_path)
     with pytest.raises(ValueError, match="a subfolder of images for each class"):
         load_dataset(tmp_path / "cat")
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "cat dog test/cat test/dog",
+        "cat dog Test",
+        "val/cat val/dog test/cat test/dog",
+        "cat/train cat/test dog/train dog/test",
+    ],
+)
+def test_a_split_is_never_taken_for_a_class(tmp_path, folders):
+    write_classes(tmp_path, folders.split())
+    with pytest.raises(ValueError, match="train/CLASS/ and test/CLASS/"):
+        load_dataset(tmp_path)

@@ -129,3 +129,9 @@ def test_limits(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(tables, limit, 100)
     with pytest.raises(ValueError, match="limit"):
         load(tmp_path, text(KAGGLE))
+
+
+def test_an_image_in_one_cell_is_not_read_as_decimal_commas(tmp_path):
+    (tmp_path / "faces.csv").write_text("emotion,pixels\n3,70 80 82 72\n0,151 150 147 155\n")
+    with pytest.raises(ValueError, match="give each pixel a column"):
+        load_dataset(tmp_path / "faces.csv")
