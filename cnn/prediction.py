@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cnn.data.layout import Array, unflatten
+from cnn.arrays import Array
+from cnn.data.layout import unflatten
 from cnn.data.pictures import Picture
+from cnn.layers import Dropout, Flatten, Sigmoid, Softmax
+from cnn.model import Sequential
 
 if TYPE_CHECKING:
     from cnn.data.inputs import Input
-    from cnn.model import Sequential
 
 _PICTURES_AT_ONCE = 64
 _SCALE_SAMPLE = 1 << 22  # values looked at to tell the scale of an array
@@ -30,17 +32,17 @@ class Batch(NamedTuple):
     blank: Array
 
 
-def predict(model: "Sequential", inputs: Any) -> Array:
+def predict(model: Sequential, inputs: Any) -> Array:
     """The likeliest class of each input, or None for a blank page."""
     return np.concatenate([labels_of(model, batch) for batch in batches(model, inputs)])
 
 
-def predict_proba(model: "Sequential", inputs: Any) -> Array:
+def predict_proba(model: Sequential, inputs: Any) -> Array:
     """Each input's probabilities in the order of `model.classes`; NaN for a blank page."""
     return np.concatenate([batch.probabilities for batch in batches(model, inputs)])
 
 
-def labels_of(model: "Sequential", batch: Batch) -> Array:
+def labels_of(model: Sequential, batch: Batch) -> Array:
     classes = range(batch.probabilities.shape[1]) if model.classes is None else model.classes
     mixed = len({type(label) for label in classes}) > 1
     labels: Array = np.array(classes, object if mixed else None)[batch.probabilities.argmax(axis=1)]
@@ -50,16 +52,16 @@ def labels_of(model: "Sequential", batch: Batch) -> Array:
     return labels
 
 
-def batches(model: "Sequential", inputs: Any) -> Iterator[Batch]:
+def batches(model: Sequential, inputs: Any) -> Iterator[Batch]:
     """Work through `inputs` in order, holding only a few decoded pictures at a time."""
     if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "USO":
         inputs = inputs.tolist()
     items = list(inputs) if _is_collection(inputs) else [inputs]
     if not items:
-        yield _answer_array(model, np.empty((0, *_input_shape(model)), np.float32), "inputs")
+        yield _answer_array(model, np.empty((0, *_input_shape(model)), np.float32), "the input")
     elif all(map(_is_numbers, items)):
         array = np.asarray(items if _is_collection(inputs) else inputs)
-        yield _answer_array(model, array, "inputs")
+        yield _answer_array(model, array, "the input")
     else:
         yield from _answer_sources(model, items)
 
@@ -77,7 +79,7 @@ def _is_numbers(item: Any) -> bool:
     return numbers and not isinstance(item, str | bytes | os.PathLike)
 
 
-def _answer_sources(model: "Sequential", items: Sequence[Any]) -> Iterator[Batch]:
+def _answer_sources(model: Sequential, items: Sequence[Any]) -> Iterator[Batch]:
     from cnn.data.inputs import Input, expand
 
     found: list[Input] = []
@@ -94,7 +96,7 @@ def _answer_sources(model: "Sequential", items: Sequence[Any]) -> Iterator[Batch
             yield from _answer_pictures(model, list(group))
 
 
-def _prepared(model: "Sequential", one: "Input") -> "Input":
+def _prepared(model: Sequential, one: "Input") -> "Input":
     """A data file's pixels at the model's size, as `image_size` made them in training."""
     from cnn.data.decoding import fit_all
 
@@ -106,13 +108,10 @@ def _prepared(model: "Sequential", one: "Input") -> "Input":
     fits = images.shape[1] in (1, 3) and 4 * min(images.shape[2:]) >= min(shape[-2:])
     if model.picture and fits and images.shape[1:] != shape:
         images = fit_all(images, _picture_rule(model).shape)
-    low, high = model.input_range or (0, 1)
-    if low >= 0 and high > 1.5:  # it was trained on undivided values, such as this file's
-        images = images.astype(np.float32)
-    return one._replace(content=images)
+    return one._replace(content=as_trained(model, images, one.name))
 
 
-def _answer_pictures(model: "Sequential", inputs: "list[Input]") -> Iterator[Batch]:
+def _answer_pictures(model: Sequential, inputs: "list[Input]") -> Iterator[Batch]:
     from cnn.data.decoding import read_each, read_picture
 
     rule = _picture_rule(model)
@@ -132,14 +131,14 @@ def _answer_pictures(model: "Sequential", inputs: "list[Input]") -> Iterator[Bat
         yield Batch(names, False, images, probabilities, blank)
 
 
-def _input_shape(model: "Sequential") -> tuple[int, ...]:
+def _input_shape(model: Sequential) -> tuple[int, ...]:
     shape = model.input_shape or (model.picture and model.picture.shape)
     if not shape:
         raise ValueError("the model's input size is unknown: build it with input_shape=(C, H, W)")
     return tuple(shape)
 
 
-def _picture_rule(model: "Sequential") -> Picture:
+def _picture_rule(model: Sequential) -> Picture:
     shape = _input_shape(model)
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise ValueError(f"the model takes inputs of shape {shape}, not pictures: give it arrays")
@@ -147,7 +146,7 @@ def _picture_rule(model: "Sequential") -> Picture:
     return dataclasses.replace(rule, shape=(shape[0], shape[1], shape[2]))
 
 
-def _on_training_scale(model: "Sequential", pixels: Array) -> Array:
+def _on_training_scale(model: Sequential, pixels: Array) -> Array:
     """Pictures for a model that was trained on floats from 0 to 255, −1 to 1 or the like."""
     low, high = model.input_range or (0, 1)
     if low > -0.05 and high < 1.05:
@@ -157,7 +156,7 @@ def _on_training_scale(model: "Sequential", pixels: Array) -> Array:
     return scaled
 
 
-def _answer_array(model: "Sequential", array: Array, name: str) -> Batch:
+def _answer_array(model: Sequential, array: Array, name: str) -> Batch:
     if array.dtype != np.uint8 and array.dtype.kind != "f":
         raise TypeError(
             f"{name} has type {array.dtype}: use .astype('uint8') for pixels from 0 to 255, "
@@ -165,13 +164,16 @@ def _answer_array(model: "Sequential", array: Array, name: str) -> Batch:
         )
     images = _as_batch(array, model.input_shape)
     if model.input_range is not None and images.size:
-        check_scale(images, model.input_range, name)
+        _check_scale(images, model.input_range, name)
     try:
         probabilities = _probabilities(model, images)
     except ValueError as error:
-        shapes = f" has shape {array.shape}, and the model's input is {model.input_shape}"
-        mismatch = model.input_shape not in (None, images.shape[1:])
-        raise ValueError(f"{name}{shapes if mismatch else ''}: {error}") from None
+        if model.input_shape in (None, images.shape[1:]):
+            raise ValueError(f"{name}: {error}") from None
+        raise ValueError(
+            f"{name} has shape {array.shape}, but the model takes images of shape "
+            f"{model.input_shape}: to have one resized, give it as an image file or a Pillow image"
+        ) from None
     return Batch([name], True, images, probabilities, np.zeros(len(images), bool))
 
 
@@ -192,7 +194,18 @@ def _as_batch(array: Array, shape: tuple[int, ...] | None) -> Array:
     return array
 
 
-def check_scale(images: Array, trained_range: tuple[float, float], name: str) -> None:
+def as_trained(model: Sequential, images: Array, name: str) -> Array:
+    """Data in which `uint8` may be only a way to store whole numbers, on the model's scale."""
+    if model.input_range is None:
+        return images
+    low, high = model.input_range
+    if images.dtype == np.uint8 and low >= 0 and high > 1.5:  # it learnt from undivided values
+        images = images.astype(np.float32)
+    _check_scale(images, model.input_range, name)
+    return images
+
+
+def _check_scale(images: Array, trained_range: tuple[float, float], name: str) -> None:
     """Refuse what is plainly on another scale. A dark image is inside the range, so it passes."""
     low, high = trained_range
     trained = f"the model was trained on values from {low:.3g} to {high:.3g}"
@@ -220,7 +233,7 @@ def check_scale(images: Array, trained_range: tuple[float, float], name: str) ->
         raise ValueError(f"{seen}: multiply by 255")
 
 
-def _probabilities(model: "Sequential", images: Array) -> Array:
+def _probabilities(model: Sequential, images: Array) -> Array:
     output: Array = model(images)
     if output.ndim < 2 or math.prod(output.shape[2:]) != 1:
         raise ValueError(f"the model's output has shape {output.shape}, not a score for each class")
@@ -235,10 +248,7 @@ def _probabilities(model: "Sequential", images: Array) -> Array:
     return result
 
 
-def _last_layer(model: "Sequential") -> object:
-    from cnn.layers import Dropout, Flatten
-    from cnn.model import Sequential
-
+def _last_layer(model: Sequential) -> object:
     for layer in reversed(list(model)):
         if not isinstance(layer, Dropout | Flatten):
             return _last_layer(layer) if isinstance(layer, Sequential) else layer
@@ -246,8 +256,6 @@ def _last_layer(model: "Sequential") -> object:
 
 
 def _from_scores(output: Array, last: object) -> Array:
-    from cnn.layers import Sigmoid, Softmax
-
     if output.shape[1] == 1:  # one output says how likely the second of two classes is
         second = output if isinstance(last, Sigmoid) else 0.5 + 0.5 * np.tanh(output / 2)
         return np.hstack([1 - second, second])

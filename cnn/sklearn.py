@@ -14,7 +14,7 @@ import cnn
 from cnn.arguments import Shape, sample_shape, whole_number
 from cnn.arrays import Array
 from cnn.extras import require
-from cnn.prediction import check_scale
+from cnn.prediction import as_trained
 from cnn.training.recipe import Augmentation
 from cnn.training.samples import blocks
 
@@ -122,6 +122,7 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
         )
         self.model_, self.classes_ = model, classes
         self._layout, self._learnt_pixels = layout, images.dtype == np.uint8
+        self._brightest = float(images.max())
         return self
 
     def predict(self, X: Any) -> Any:
@@ -137,6 +138,8 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
     def _logits(self, X: Any) -> Array:
         check_is_fitted(self, "model_")
         images = _images(self, X, _numbers(self, X), self._layout, _channels_first(self._layout))
+        if images.ndim == 4:
+            _refuse_other_pixels(images, self._brightest)
         # Here 200 is 200 in any dtype, but a model divides uint8 by 255.
         if (images.dtype == np.uint8) != self._learnt_pixels:
             images = images / np.float32(255 if self._learnt_pixels else 1)
@@ -197,11 +200,7 @@ class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     def transform(self, X: Any) -> Array:
         check_is_fitted(self, "model_")
         images = _images(self, X, _numbers(self, X), self._shape, self._shape)
-        if (trained := self.model_.input_range) is not None:
-            if trained[1] > 1.5:  # it learnt from undivided values
-                images = images.astype(np.float32, copy=False)
-            check_scale(images, trained, "X")
-        return self.model_(images).reshape(len(images), -1)
+        return self.model_(as_trained(self.model_, images, "X")).reshape(len(images), -1)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -253,6 +252,17 @@ def _images(
         f"X has shape {given}, but each sample must be an image of shape {shape} or a row of "
         f"{math.prod(shape)} values"
     )
+
+
+def _refuse_other_pixels(images: Array, trained: float) -> None:
+    """Only a mix-up of 0–1 and 0–255: after a scaler, new samples may rightly lie far out."""
+    most = float(images.max())
+    too_large, too_small = trained <= 1 and most > 16, trained > 100 and 0.9 < most <= 1
+    if (too_large or too_small) and too_large == np.array_equal(images, np.rint(images)):
+        raise ValueError(
+            f"X has values up to {most:.3g}, but fit saw values up to {trained:.3g}: "
+            f"{'divide' if too_large else 'multiply'} by 255"
+        )
 
 
 def _encoded(y: Array) -> tuple[Array, Array]:

@@ -175,3 +175,11 @@ def test_features_refuse_another_scale():
     np.testing.assert_allclose(transformer.transform(pixels), expected, atol=1e-4)
     with pytest.raises(ValueError, match="divide by 255"):
         transformer.transform(pixels.astype(np.int64))
+
+
+@pytest.mark.parametrize(("fit", "predict", "remedy"), [(1, 240, "divide"), (240, 1, "multiply")])
+def test_pixels_on_the_other_scale_are_refused_but_dark_ones_are_not(fit, predict, remedy):
+    classifier = quick(epochs=1).fit(X / 16 * fit, Y)
+    with pytest.raises(ValueError, match=f"{remedy} by 255"):
+        classifier.predict(HELD / 16 * predict)
+    assert len(classifier.predict(HELD / 16 * fit / 500)) == len(HELD)
