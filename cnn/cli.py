@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from cnn import __version__
+
 COMMANDS = {
     "train": "train, validate and test a network",
     "evaluate": "measure a saved model on labelled data",
@@ -63,6 +65,7 @@ def _dispatch(argv: list[str] | None) -> None:
         epilog="commands:\n" + "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
     command = parser.parse_args(argv[:1] or ["--help"]).command
     importlib.import_module(f"cnn.{command}").main(argv[1:])

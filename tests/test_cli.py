@@ -58,3 +58,9 @@ def test_check_names_the_layer_whose_shape_is_impossible(tmp_path):
     (tmp_path / "c.yaml").write_text("model: [ReLU, {Conv2d: {out_channels: 1, kernel_size: 30}}]")
     data = save_digits(tmp_path / "d.npz", 30, 0)
     assert "layer 1" in refusal("check", "--config", tmp_path / "c.yaml", "--data", data)
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        command("--version")
+    assert capsys.readouterr().out == cnn.__version__ + "\n"
