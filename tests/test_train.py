@@ -178,6 +178,14 @@ def test_a_mistake_is_one_line_and_leaves_no_folder(data, tmp_path, options, mes
     assert not (tmp_path / "run").exists()
 
 
+def test_a_preset_for_other_data_asks_for_it(data, tmp_path):
+    arguments = ["train", "--preset", "fashion", "--epochs", 1, "--out", tmp_path / "run"]
+    assert re.search("for fashion-mnist.* --data", refusal(*arguments))
+    assert not (tmp_path / "run").exists()
+    command(*arguments, "--data", data)
+    assert config.read(tmp_path / "run/config.yaml").data == str(data)
+
+
 def test_report_is_one_page_in_which_names_stay_text(tmp_path):
     pytest.importorskip("matplotlib")
     folders = save_folders(tmp_path / "data", {"<script>": 1, "b&w": 0}, 20)

@@ -42,6 +42,11 @@ class Job:
         if "epochs" in options:
             options["min_steps"] = None
         config = configs.preset(preset or "default") if path is None else configs.read(path)
+        if path is None and config.data != "mnist" and "data" not in options:
+            raise ValueError(
+                f"the preset {preset} is for {config.data}, which does not come with cnn: "
+                "download it, and name its folder with --data"
+            )
         config = dataclasses.replace(config, **options)
         saved = None if config.init is None else modelfile.load(os.path.expanduser(config.init))
         data = load_data(config, saved)
