@@ -5,8 +5,8 @@ set -eu
 cd "$(dirname "$0")/.."
 . sh/find-python.sh
 
-"$python" - <<'END'
-import importlib.util, os, sys, sysconfig
+requirements=$("$python" - "${1:-}" <<'END'
+import importlib.util, os, sys, sysconfig, tomllib
 
 remedy = "run `python3 -m venv .venv && . .venv/bin/activate`, then this again"
 managed = os.path.exists(os.path.join(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED"))
@@ -14,7 +14,19 @@ if managed and sys.prefix == sys.base_prefix and not os.environ.get("PIP_BREAK_S
     sys.exit(f"error: {sys.executable} is externally managed and takes no packages: {remedy}")
 if not importlib.util.find_spec("pip"):
     sys.exit(f"error: {sys.executable} has no pip: run `{sys.executable} -m ensurepip`")
+with open("pyproject.toml", "rb") as file:
+    project = tomllib.load(file)["project"]
+extras = project["optional-dependencies"]
+print(*project["dependencies"], sep="\n")
+for name in sys.argv[1].replace(",", " ").split():
+    if name not in extras:
+        sys.exit(f"error: {name} is not an extra: choose from {', '.join(extras)}")
+    print(*extras[name], sep="\n")
 END
+)
+# Before the build tools below are on the path, where pip would take them for installed.
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+echo "$requirements" | "$python" -m pip install --quiet --requirement /dev/stdin
 
 # Build tools that are missing or too old go into a folder of ours, not into the environment.
 tools=$PWD/build/tools-$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
@@ -33,12 +45,11 @@ with open("pyproject.toml", "rb") as file:
             print(requirement)
 END
 )
-export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 if [ -n "$missing" ]; then
     "$python" -m pip install --quiet --no-compile --no-warn-conflicts --upgrade \
         --target "$tools" $missing
 fi
 
 "$python" setup.py --quiet build_ext --inplace # apart from pip, which hides what a build says
-"$python" -m pip install --quiet --no-build-isolation --editable ".${1:+[$1]}"
+"$python" -m pip install --quiet --no-build-isolation --no-deps --editable .
 echo "cnn is built and installed: try $(basename "$python") -m cnn.train" >&2
