@@ -1,21 +1,31 @@
 """Measure a saved model: accuracy, confusion matrix, recall per class and the first mistakes."""
 
 import os
+import sys
 
-from cnn import modelfile
+from cnn import config, modelfile
 from cnn.cli import Parser, run
-from cnn.training.folder import MODEL
+from cnn.training.folder import CONFIG, LAST, MODEL
 from cnn.training.job import evaluate_saved
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(prog="cnn evaluate", description=__doc__)
     parser.add_argument("model", metavar="MODEL", help="a model file, or a run's folder")
-    parser.add_argument("--data", metavar="PATH", default="mnist", help="(default: mnist)")
+    parser.add_argument("--data", metavar="PATH", help="(default: the run's data, or else mnist)")
     arguments = parser.parse_args(argv)
-    path = arguments.model
-    model = modelfile.load(os.path.join(path, MODEL) if os.path.isdir(path) else path)
-    print(evaluate_saved(model, arguments.data))
+    model, data = modelfile.load(arguments.model), arguments.data
+    if data is None:
+        data = _data_of_run(arguments.model)
+        print(f"evaluating on {data}; --data names other data", file=sys.stderr)
+    print(evaluate_saved(model, data))
+
+
+def _data_of_run(model_path: str) -> str:
+    """What the model was trained on, if it is still in its run's folder."""
+    folder, name = os.path.split(model_path)
+    path = os.path.join(folder if name in (MODEL, LAST) else model_path, CONFIG)
+    return config.read(path).data if os.path.exists(path) else "mnist"
 
 
 if __name__ == "__main__":

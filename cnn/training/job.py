@@ -13,6 +13,7 @@ from cnn import modelfile
 from cnn.config import Config
 from cnn.data import Dataset, Split, load_dataset
 from cnn.model import Sequential
+from cnn.prediction import as_trained
 from cnn.trainer import Trainer
 from cnn.training import adapt
 from cnn.training.metrics import Evaluation
@@ -48,7 +49,7 @@ class Job:
                 "download it, and name its folder with --data"
             )
         config = dataclasses.replace(config, **options)
-        saved = None if config.init is None else modelfile.load(os.path.expanduser(config.init))
+        saved = None if config.init is None else modelfile.load(config.init)
         data = load_data(config, saved)
         shape, classes, notes = data.train.images.shape[1:], len(data.classes), []
         if classes < 2:
@@ -142,7 +143,8 @@ def evaluate_saved(model: Sequential, source: str) -> Evaluation:
                 f"{reprlib.repr(classes)}: name the model's own kind of data with --data"
             )
     labels = np.array([index.get(str(label), -1) for label in data.classes])[split.labels]
-    return Evaluation.of(model, Samples.of(split.images, labels), classes, name, Team())
+    images = as_trained(model, split.images, source)
+    return Evaluation.of(model, Samples.of(images, labels), classes, name, Team())
 
 
 def _pair(split: Split) -> tuple[Any, Any]:
