@@ -10,6 +10,7 @@ from cnn.files import write_atomically
 from cnn.training.checkpoint import Checkpoint
 from cnn.training.folder import CONFIG, LAST, MODEL
 from cnn.training.job import evaluate_saved, final_evaluation, load_data
+from cnn.training.samples import fingerprint
 from cnn.training.team import Team
 
 
@@ -28,18 +29,24 @@ def main(argv: list[str] | None = None) -> None:
     require("matplotlib", extra="plot")
     from cnn.training.page import render
 
-    model, history = modelfile.load(model_path), Checkpoint.read(last_path).history
+    model, checkpoint = modelfile.load(model_path), Checkpoint.read(last_path)
     config = configs.read(config_path) if os.path.exists(config_path) else None
     evaluation = None
     if arguments.data is not None:
         evaluation = evaluate_saved(model, arguments.data)
     elif config is not None:  # `fit` writes none, as it does not know where its arrays came from
         data = load_data(config, model if config.init else None)
-        if data.classes != model.classes:
-            raise ValueError(f"the classes of {config.data} have changed: name data with --data")
+        # From other images, the split would hold out some that the model trained on.
+        other_split = not (data.test or data.validation) and (
+            fingerprint(data.train.images, data.train.labels) != checkpoint.settings.get("data")
+        )
+        if other_split or data.classes != model.classes:
+            raise ValueError(f"{config.data} has changed since the run: name data with --data")
         evaluation = final_evaluation(model, data, config, Team())
     title = os.path.basename(os.path.abspath(arguments.folder))
-    page = render(title, model, history, evaluation, config.to_yaml() if config else None)
+    page = render(
+        title, model, checkpoint.history, evaluation, config.to_yaml() if config else None
+    )
     write_atomically(page_path, page.encode(errors="replace"))
     print(page_path)
 
