@@ -84,12 +84,18 @@ class Compiled(Layer):
         name = type(self).__name__
         if len(shape) != len(axes):
             hint = "; put a Flatten before it" if len(axes) == 1 < len(shape) else ""
+            if (len(axes), len(shape)) == (3, 2):
+                hint = "; add the missing axis: x[:, None] for grey images, x[None] for one image"
             raise ValueError(
                 f"{name} takes batches of shape (N, {', '.join(axes)}), "
                 f"not ({', '.join(map(str, ('N', *shape)))}){hint}"
             )
         if self._size and shape[0] != self._size:
-            raise ValueError(f"{name} expects {self._size} {axes[0]}, but its input has {shape[0]}")
+            last = len(shape) == 3 and shape[2] == self._size
+            hint = "; if the channels come last, use x.transpose(0, 3, 1, 2)" if last else ""
+            raise ValueError(
+                f"{name} expects {self._size} {axes[0]}, but its input has {shape[0]}{hint}"
+            )
 
     def _parameter_names(self) -> tuple[str, ...]:
         return self._names

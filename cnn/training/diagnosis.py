@@ -30,6 +30,11 @@ def divergence_cause(task: Task, lr: float, steps_done: int) -> str:
 
 def diagnose(history: History, task: Task, lr: float) -> list[str]:
     """What is wrong with the run so far, the root cause first."""
+    if task.softmax_twice:
+        return [
+            "The model ends in Softmax, and CrossEntropyLoss applies it again, which slows "
+            "learning. Leave that layer out: predict_proba gives probabilities without it."
+        ]
     losses = history.curve.points()[1]
     if len(losses) < 2 * PARTS:
         return []

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from cnn.arrays import Array
-from cnn.losses import Loss
+from cnn.layers import Softmax
+from cnn.losses import CrossEntropyLoss, Loss
 from cnn.model import Sequential
 from cnn.specs import plain
 from cnn.training.recipe import share
@@ -33,6 +34,8 @@ class Task:
         self.output_shape = model.output_shape(self.input_shape)
         self.input_range = value_range(samples.images)
         self.loss = loss
+        ends_in_softmax = any(isinstance(leaf, Softmax) for _, leaf in [*model._leaves()][-1:])
+        self.softmax_twice = ends_in_softmax and isinstance(loss, CrossEntropyLoss)
         self._sums = loss.config().get("reduction") == "sum"
         self._labels_are_indices = classes is not None
         self.classes: list[Any] | None = None

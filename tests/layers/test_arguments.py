@@ -146,3 +146,11 @@ def test_a_subclass_may_have_arguments_of_its_own():
     model = cnn.Sequential(Pointwise(4), input_shape=(3, 2, 2))
     assert model[0].config() == {"width": 4}
     assert "Pointwise(width=4)" in model.summary()
+
+
+@pytest.mark.parametrize(
+    ("shape", "remedy"), [((4, 8, 8), r"x\[:, None\]"), ((4, 8, 8, 1), r"transpose\(0, 3, 1, 2\)")]
+)
+def test_images_in_another_order_of_axes_get_the_remedy(shape, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        cnn.Conv2d(1, 2, 3)(np.zeros(shape))

@@ -24,6 +24,12 @@ def test_dead_relus_leave_the_loss_at_ln_classes(capsys):
     assert f"warning: {problem}" in capsys.readouterr().err
 
 
+def test_a_softmax_before_cross_entropy():
+    model = cnn.Sequential(mlp(16), cnn.Softmax(1))
+    (problem,) = problems(model, cnn.SGD(lr=0.1), *digits(200), epochs=1)
+    assert "applies it again" in problem
+
+
 def test_a_rising_loss():
     schedule = cnn.Step(step_size=3, gamma=300)
     model = cnn.Sequential(cnn.Flatten(), cnn.Linear(784, 10), seed=0)
