@@ -52,4 +52,5 @@ fi
 
 "$python" setup.py --quiet build_ext --inplace # apart from pip, which hides what a build says
 "$python" -m pip install --quiet --no-build-isolation --no-deps --editable .
+"$python" -m compileall -q cnn # as pip does for a copy; a short run feels it
 echo "cnn is built and installed: try $(basename "$python") -m cnn.train" >&2
