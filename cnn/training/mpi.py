@@ -79,6 +79,7 @@ class MpiTeam(Team):
                 if time.monotonic() > deadline:
                     cause = f"{type(error).__name__}: {error}"
                     print(f"error on rank {self.rank}: {cause}", file=sys.stderr, flush=True)
+                    time.sleep(0.5)  # mpiexec drops what it has not passed on by the abort
                     self.communicator.Abort(1)
                 time.sleep(0.01)
             if self.rank == 0:
