@@ -14,9 +14,9 @@ model:
   - ReLU
   - Linear: {out_features: classes, init: torch}
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
-optimizer: {AdamW: {lr: 0.015, betas: [0.8, 0.95], weight_decay: 0.01}}
+optimizer: {AdamW: {lr: 0.02, betas: [0.8, 0.95], weight_decay: 0.01}}
 schedule: {OneCycle: {rise: 0.15}}
 epochs: 1
-min_steps: 500
-batch_size: 64
+min_steps: 400
+batch_size: 128
 validation: 0.08
