@@ -26,4 +26,4 @@ augment: [{Affine: {degrees: 10, scale: 0.1, shear: 8, pixels: 2}}, {Erase: {are
 epochs: 18
 min_steps: 1000
 batch_size: 128
-validation: 0.05
+validation: 0  # at a few mistakes in a thousand, a held-out share would pick an epoch by chance
