@@ -6,8 +6,8 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport (
-    LANES, at, at_most, equal, less, load, mask, real, relu, splat, store, sum_lanes, vec, vfma,
-    vmax, vselect,
+    LANES, at, at_most, equal, fence, less, load, mask, real, relu, splat, store, sum_lanes, vec,
+    vfma, vmax, vselect,
 )
 
 cdef struct Window:
@@ -76,6 +76,7 @@ cdef inline bint halve_rows(const real* x, Index line, Index pitch, Span rows, I
             for column in range(width):
                 a, b = load(corner), load(corner + pitch)
                 c, d = load(corner + line), load(corner + line + pitch)
+                fence()  # or GCC loads each of them twice
                 probe = probe + ((a + b) + (c + d))
                 upper, lower = vmax(a, b), vmax(c, d)
                 best = vmax(vmax(upper, lower), floor)

@@ -67,7 +67,7 @@ PRIMITIVE vec splat(real value) { return value - (vec){0}; }
 PRIMITIVE vec vfma(vec a, vec b, vec c) { return FUSED(a, b, c); }
 PRIMITIVE real lane(vec value, int index) { return value[index]; }
 
-/* No instruction: it only stops the compiler from moving loads up past this point. */
+/* No instruction: it only stops the compiler from moving or repeating loads across it. */
 PRIMITIVE void fence(void) { __asm__ volatile("" ::: "memory"); }
 
 /* Nor is this: it stops the compiler from tabulating, on the stack, a pointer's future values. */
