@@ -1,4 +1,4 @@
-# The preset quick at twice the width, for three epochs, with shifts.
+# The network of the preset quick at twice the width, for three epochs, with shifts.
 model:
   - Conv2d: {out_channels: 16, kernel_size: 5, bias: false, init: torch}
   - MaxPool2d: {kernel_size: 2}
