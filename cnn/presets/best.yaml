@@ -1,6 +1,9 @@
-# For MNIST. On its images the wide convolutions give maps of 12 and 4, which suit Winograd.
+# For MNIST. On its images the wide convolutions give maps of 24, 12 and 4, which suit Winograd.
 model:
-  - Conv2d: {out_channels: 32, kernel_size: 5, bias: false, init: torch}
+  - Conv2d: {out_channels: 16, kernel_size: 3, bias: false, init: torch}
+  - BatchNorm2d
+  - ReLU
+  - Conv2d: {out_channels: 32, kernel_size: 3, bias: false, init: torch}
   - MaxPool2d: {kernel_size: 2}
   - BatchNorm2d
   - ReLU
@@ -15,6 +18,7 @@ model:
   - BatchNorm2d
   - ReLU
   - Flatten
+  - Dropout: {p: 0.2}
   - Linear: {out_features: 128, bias: false, init: torch}
   - BatchNorm1d
   - ReLU
@@ -22,8 +26,8 @@ model:
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
 optimizer: {AdamW: {lr: 0.006, betas: [0.9, 0.99], weight_decay: 0.1}}
 schedule: {OneCycle: {rise: 0.2}}
-augment: [{Affine: {degrees: 10, scale: 0.1, shear: 8, pixels: 2}}, {Erase: {area: 0.08}}]
-epochs: 18
+augment: [{Affine: {degrees: 15, scale: 0.15, shear: 10, pixels: 2}}, {Erase: {area: 0.08}}]
+epochs: 22
 min_steps: 1000
 batch_size: 128
 validation: 0  # at a few mistakes in a thousand, a held-out share would pick an epoch by chance
