@@ -23,6 +23,4 @@ def test_a_run_of_format_1_resumes_from_its_config_and_checkpoint(tmp_path, monk
     monkeypatch.chdir(shutil.copytree(RUN, tmp_path / "run"))
     Path("model.safetensors").unlink()
     train.main(["--config", "config.yaml", "--out", ".", "--resume"])
-    assert cnn.load(".").state_dict().keys() == (kept := cnn.load(RUN).state_dict()).keys()
-    for key, array in cnn.load(".").state_dict().items():
-        np.testing.assert_array_equal(array, kept[key])
+    np.testing.assert_equal(cnn.load(".").state_dict(), cnn.load(RUN).state_dict())
