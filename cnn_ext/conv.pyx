@@ -11,7 +11,7 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport at, real, sums_at, vectors_in, whole_vectors
-from cnn_ext.tile cimport PANEL, Product, share_product
+from cnn_ext.tile cimport PANEL, RUN_STEPS, Product, share_product
 
 import numpy as np
 
@@ -99,28 +99,34 @@ cdef class PackWeights(Op):
 
 
 cdef class Sweep(Op):
-    """Walks a kernel over `source` a block of positions at a time, and supplies the padding."""
+    """Walks a kernel over `source` a block of positions at a time, and supplies the padding.
+
+    If `pooled`, a 2×2 max-pool follows, and `target` has a pixel for every four positions.
+    """
 
     cdef Tensor source, target
     cdef Axis down, across
     cdef Index groups, inputs, outputs  # channels of one group
     cdef Index block_samples, block_rows
     cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
-    cdef bint padded
+    cdef bint padded, pooled
     cdef const Index[::1] pixels, taps  # offsets into a window
     cdef const Index[::1] lines  # where in `taps` each in channel starts each kernel row
     cdef Index depth
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index groups, Index gap=0):
+    def __init__(self, Tensor source, Tensor target, down, across, Index groups, Index gap=0,
+                 bint pooled=False):
         """`gap` reals are left between the pixels of a window."""
         self.source, self.target, self.tensors = source, target, (source, target)
         self.down, self.across, self.groups = axis_of(down), axis_of(across), groups
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
+        self.pooled = pooled
 
         # A block fits the level-1 cache, unless that leaves too few pixels to reuse the weights.
         reals = max(source.pitch * down.step * across.step, target.pitch * across.stride)
         rows = min(max(BLOCK_REALS // reals, 96), 1024) // across.count
         self.block_rows = ceil_div(down.count, ceil_div(down.count, max(rows, 1)))
+        self.block_rows += pooled and self.block_rows % 2
         self.block_samples = min(max(rows // down.count, 1), source.count)
         self.padded = (gap or min(self.down.low, self.across.low) < 0
                        or self.down.low + extent(&self.down, down.count) > source.height
@@ -128,10 +134,9 @@ cdef class Sweep(Op):
         self.pitch = source.pitch + gap
         self.line, self.plane = source.width * self.pitch, source.size
         if self.padded:
-            self.scratch = Tensor(self.block_samples, self.pitch,
-                                  extent(&self.down, self.block_rows),
-                                  extent(&self.across, across.count))
-            self.line, self.plane = self.scratch.width * self.pitch, self.scratch.size
+            self.line = extent(&self.across, across.count) * self.pitch
+            self.plane = extent(&self.down, self.block_rows) * self.line
+            self.scratch = Tensor(self.block_samples, self.plane)
 
         self.pixels = self.block_offsets(self.plane, down.step * self.line,
                                          across.step * self.pitch)
@@ -150,7 +155,9 @@ cdef class Sweep(Op):
                          np.arange(self.across.count) * column_step)
 
     cdef void sweep(self, const Job* job, Span rows, Span chosen) noexcept nogil:
+        """`rows` are counted in pairs if `pooled`."""
         cdef Index n = 0, row, samples, height
+        rows.start, rows.stop = rows.start << self.pooled, rows.stop << self.pooled
         cdef bint all_rows = rows.stop - rows.start == self.down.count
         while n < job.count:
             samples = min(self.block_samples, job.count - n) if all_rows else 1
@@ -160,8 +167,8 @@ cdef class Sweep(Op):
                 self.visit(
                     job, self.window(job, n, samples, row, height),
                     at(self.target, job) + n * self.target.size + self.target.pitch * (
-                        (self.down.first + row * self.down.stride) * self.target.width
-                        + self.across.first),
+                        (self.down.first + (row >> self.pooled) * self.down.stride)
+                        * self.target.width + self.across.first),
                     samples * height * self.across.count, chosen, n == 0 and row == rows.start)
                 row += height
             n += samples
@@ -177,9 +184,10 @@ cdef class Sweep(Op):
         cdef real* window = at(self.scratch, job)
         cdef Index height = extent(&self.down, rows), y = max(top, 0), x = max(left, 0), _, i
         cdef Index tall = min(top + height, self.source.height) - y
-        cdef Index wide = min(left + self.scratch.width, width) - x
+        cdef Index span = extent(&self.across, self.across.count)
+        cdef Index wide = min(left + span, width) - x
         cdef real* corner = window + (y - top) * self.line + (x - left) * self.pitch
-        if tall < height or wide < self.scratch.width:
+        if tall < height or wide < span:
             memset(window, 0, ((samples - 1) * self.plane + height * self.line) * sizeof(real))
         source += (y * width + x) * pitch
         for _ in range(samples if tall > 0 and wide > 0 else 0):
@@ -203,40 +211,70 @@ cdef outer_sum(a, b, c):
 
 
 cdef class Correlate(Sweep):
-    """target = bias + the packed weights swept over source, then ReLU if `rectify`."""
+    """target = bias + the packed weights swept over source, then ReLU if `rectify`.
+
+    If `pooled`, a band of rows at a time is max-pooled from `scratch`, as by MaxPoolForward.
+    """
 
     cdef const real[::1] packed, bias
     cdef const Index[::1] target_pixels
     cdef bint biased, rectify
+    cdef Tensor winners
+    cdef Index band, band_start  # the rows that are pooled at once, and their place in `scratch`
 
     def __init__(self, Tensor source, Tensor target, down, across, Index groups,
-                 const real[::1] packed, const real[::1] bias, bint rectify):
-        super().__init__(source, target, down, across, groups)
+                 const real[::1] packed, const real[::1] bias, bint rectify, bint pooled=False,
+                 Tensor winners=None):
+        super().__init__(source, target, down, across, groups, 0, pooled)
         self.packed, self.bias, self.biased, self.rectify = packed, bias, bias is not None, rectify
-        self.target_pixels = self.block_offsets(
-            target.size, down.stride * target.width * target.pitch, across.stride * target.pitch)
-        self.max_parts = max(down.count, ceil_div(self.outputs, PANEL))
+        if pooled:
+            self.winners, self.tensors = winners, (source, target, winners or target)
+            self.band = 2 * max(ceil_div(48, across.count), 1024 // (across.count * target.pitch))
+            self.band_start = ceil_div(self.padded * self.block_samples * self.plane, 16) * 16
+            self.scratch = Tensor(1, self.band_start + self.band * across.count * target.pitch)
+            self.target_pixels = offsets(self.band * across.count, target.pitch)
+        else:
+            self.target_pixels = self.block_offsets(
+                target.size, down.stride * target.width * target.pitch,
+                across.stride * target.pitch)
+        self.max_parts = max(down.count >> pooled, ceil_div(self.outputs, PANEL))
         if packed.shape[0] > BLOCK_REALS:  # weights that come from afar should serve many pixels
             self.grain = ceil_div(48, down.count * across.count)
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span rows, columns
+        cdef Index height = self.down.count >> self.pooled
         # Each thread reads all that is not shared out, so share out the larger of the two.
         cdef bint by_rows = self.source.size * job.count > self.packed.shape[0]
-        share_product(self.down.count,
-                      self.outputs if self.groups > 1 else whole_vectors(self.outputs),
-                      by_rows and self.down.count >= job.parts, job, &rows, &columns)
-        self.sweep(job, rows, columns)
+        share_product(height, self.outputs if self.groups > 1 else whole_vectors(self.outputs),
+                      by_rows and height >= job.parts, job, &rows, &columns)
+        if columns.start < columns.stop:
+            self.sweep(job, rows, columns)
 
     cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
                     Span columns, bint first) noexcept nogil:
+        if not self.pooled:
+            self.correlate(window, &self.pixels[0], pixels, target, columns, self.rectify)
+            return
+        cdef real* band = at(self.scratch, job) + self.band_start
+        cdef Index width = self.across.count, done = 0, left = pixels // width, rows
+        while left:
+            rows = min(self.band, left)
+            self.correlate(window, &self.pixels[done], rows * width, band, columns, False)
+            halve_rows(band, width * self.target.pitch, self.target, rows // 2, columns, target,
+                       beside(self.winners, self.target, target, job), self.rectify)
+            target += rows * width // 4 * self.target.pitch
+            done, left = done + rows * width, left - rows
+
+    cdef void correlate(self, const real* window, const Index* pixels, Index count, real* target,
+                        Span columns, bint rectify) noexcept nogil:
         cdef Product p = empty_product()
         cdef Index group, channel
-        p.a_rows, p.a_steps, p.c_rows = &self.pixels[0], &self.taps[0], &self.target_pixels[0]
-        p.rows, p.depth, p.columns = pixels, self.depth, columns.stop - columns.start
+        p.a_rows, p.a_steps, p.c_rows = pixels, &self.taps[0], &self.target_pixels[0]
+        p.rows, p.depth, p.columns = count, self.depth, columns.stop - columns.start
         p.b_step = panel_step(self.outputs)
         p.b_panel = self.depth * p.b_step
-        p.rectify = self.rectify
+        p.rectify, p.in_runs = rectify, self.inputs % RUN_STEPS == 0
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
             p.a = window + group * self.inputs
@@ -246,6 +284,14 @@ cdef class Correlate(Sweep):
             if self.biased:
                 p.bias = &self.bias[0] + channel
             multiply(&p)
+
+
+cdef inline real* beside(Tensor winners, Tensor pooled, const real* pixel,
+                         const Job* job) noexcept nogil:
+    """The winners of a pixel of `pooled`, if they are kept."""
+    if winners is None:
+        return NULL
+    return at(winners, job) + (pixel - at(pooled, job))
 
 
 cdef Index affordable_sums(Index size, Index pixels, Index pixels_each):
@@ -258,15 +304,16 @@ cdef class ConvWeightGradient(Sweep):
 
     cdef const Index[::1] sums_rows
 
-    def __init__(self, Tensor x, Tensor dy, down, across, Index groups):
+    def __init__(self, Tensor x, Tensor dy, down, across, Index groups, bint pooled=False):
         # This Product steps from pixel to pixel, and in powers of two they share a cache set.
         # A gap takes a copy, which pays if each pixel is then read often enough.
         often = dy.pitch * len(down.offsets) * len(across.offsets) >= 64 * down.step * across.step
         gap = 16 if x.pitch % 64 == 0 and often and dy.count >= 16 else 0
-        super().__init__(x, dy, down, across, groups, gap)
+        super().__init__(x, dy, down, across, groups, gap, pooled)
         self.sums = Tensor(0, self.outputs, self.depth, self.groups, whole_vectors(self.outputs))
+        self.overread = dy if groups > 1 else None
         self.sums_rows = offsets(self.depth, self.groups * self.sums.pitch)
-        sets = affordable_sums(self.sums.size, dy.count * dy.height * dy.width, 96)
+        sets = affordable_sums(self.sums.size, dy.count * down.count * across.count, 96)
         self.grain = ceil_div(dy.count, sets)
         self.max_parts = max(1, min(dy.height, sets // dy.count))
         rows = 72  # in a block; more if each block must first copy the window
@@ -275,7 +322,7 @@ cdef class ConvWeightGradient(Sweep):
         self.max_blocks = max(1, self.depth // rows)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        self.sweep(job, share(self.down.count, job.part, job.parts),
+        self.sweep(job, share(self.down.count >> self.pooled, job.part, job.parts),
                    share(self.depth, job.block, job.blocks))
 
     cdef void visit(self, const Job* job, const real* window, real* dy, Index pixels,

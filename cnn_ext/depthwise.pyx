@@ -5,7 +5,7 @@
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport LANES, at, load, real, relu, splat, store, sums_at, vec, vfma
+from cnn_ext.simd cimport LANES, at, claim, load, real, relu, splat, store, sums_at, vec, vfma
 
 import itertools
 
@@ -141,7 +141,7 @@ cdef inline void correlate_patch(DepthwiseCorrelate op, Patch patch, int held) n
     cdef bint rectify = op.rectify and patch.ends
     cdef const real* source
     cdef real* target
-    cdef Index v, row, _
+    cdef Index ahead = op.block_rows * patch.target_row, v, row, _  # to the next block
     cdef int t
     for t in range(held):
         offsets[t] = patch.taps[min(t, patch.count - 1)].source
@@ -166,6 +166,7 @@ cdef inline void correlate_patch(DepthwiseCorrelate op, Patch patch, int held) n
                 if rectify:
                     total = relu(total)
                 store(target, total)
+                claim(target + ahead)
                 source += patch.source_column
                 target += patch.target_column
 

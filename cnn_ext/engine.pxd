@@ -35,17 +35,20 @@ cdef class Tensor:
     cdef char* data
     cdef Index thread_step
     cdef readonly object memory
+    cdef public bint borrowable
+    cdef char* borrowed
 
 
 cdef class Op:
     cdef public str label
     cdef public double flops
     cdef readonly tuple tensors
-    cdef readonly Tensor scratch, sums
+    cdef readonly Tensor scratch, sums, overread
     cdef readonly double cost
     cdef readonly Index grain, max_parts, max_blocks
     cdef readonly bint whole
 
+    cdef void attach(self, const Port* ports) noexcept nogil
     cdef void run(self, const Job* job) noexcept nogil
 
 
@@ -57,6 +60,7 @@ cdef class Program:
     cdef Stage* stages
     cdef double* seconds
 
+    cdef void attach(self, const Port* ports) noexcept nogil
     cdef void execute(self, Index start, Index stop, const Port* ports, Index samples,
                       int threads) noexcept nogil
     cdef int run_in_turns(self, Stage stage, const Port* ports, Index samples,

@@ -19,6 +19,7 @@ class Tensor:
     pitch: int
     size: int
     local: bool
+    borrowable: bool
     memory: memoryview
     def __init__(
         self, count: int, channels: int, height: int = 1, width: int = 1, pitch: int | None = None
@@ -31,6 +32,7 @@ class Op:
     tensors: tuple[Tensor, ...]
     scratch: Tensor | None
     sums: Tensor | None
+    overread: Tensor | None
     cost: float
     grain: int
     max_parts: int

@@ -60,7 +60,9 @@ cdef class Tensor:
     """`count` samples of [height][width][pitch] reals, of which `channels` in a pixel matter.
 
     The padding lanes may hold anything, and a vector's worth past the end may be read. A local
-    tensor holds one slice of the batch for each thread instead of the whole batch.
+    tensor holds one slice of the batch for each thread instead of the whole batch. A borrowable
+    one is not filled from the caller's array, or emptied into it, if that is laid out alike: the
+    operations then work on the array itself.
     """
 
     def __init__(self, count, channels, height=1, width=1, pitch=None):
@@ -82,6 +84,7 @@ cdef class Op:
     tensors     all that it reads or writes, sample by sample
     scratch     room for one thread's temporaries
     sums        partial sums, one set for each (group, part)
+    overread    a tensor that it reads past the end of, even if that has no padding lanes
     cost        an estimate of the CPU cycles for the whole batch
     grain       the fewest samples that a job handles efficiently
     max_parts   how far the work on a group of samples can be shared out
@@ -92,6 +95,10 @@ cdef class Op:
     def __cinit__(self):
         self.label, self.tensors = "", ()
         self.grain = self.max_parts = self.max_blocks = 1
+
+    cdef void attach(self, const Port* ports) noexcept nogil:
+        """Called before each run of its program, on one thread."""
+        pass
 
     cdef void run(self, const Job* job) noexcept nogil:
         pass
@@ -151,6 +158,7 @@ cdef class Program:
                 PyObject_GetBuffer(array, &views[held], PyBUF_STRIDES)
                 ports[held] = port_of(&views[held])
                 held += 1
+            self.attach(ports)
             while start < self.stage_count:
                 stop, cost = start, 0
                 while stop < self.stage_count and not self.stages[stop].python:
@@ -183,6 +191,11 @@ cdef class Program:
         PyMem_Free(self.seconds)
         self.seconds = NULL
         return seconds
+
+    cdef void attach(self, const Port* ports) noexcept nogil:
+        cdef Index i
+        for i in range(self.stages[self.stage_count - 1].stop_op if self.stage_count else 0):
+            (<Op>self.table[i]).attach(ports)
 
     cdef void execute(self, Index start, Index stop, const Port* ports, Index samples,
                       int threads) noexcept nogil:

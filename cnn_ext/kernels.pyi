@@ -30,7 +30,7 @@ class PixelOp(Op):
     def __init__(self, tensors: tuple[Tensor, ...], cycles_per_vector: float) -> None: ...
 
 class BiasGradient(PixelOp):
-    def __init__(self, dy: Tensor) -> None: ...
+    def __init__(self, dy: Tensor, winners: Tensor | None = None) -> None: ...
 
 class AddSums(Op):
     def __init__(self, partial: Tensor, gradient: _Array) -> None: ...
@@ -59,6 +59,7 @@ class Sweep(Op):
         across: Any,
         groups: int,
         gap: int = 0,
+        pooled: bool = False,
     ) -> None: ...
 
 class Correlate(Sweep):
@@ -72,20 +73,24 @@ class Correlate(Sweep):
         packed: _Array,
         bias: _Array | None,
         rectify: bool,
+        pooled: bool = False,
+        winners: Tensor | None = None,
     ) -> None: ...
 
 class ConvWeightGradient(Sweep):
-    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any, groups: int) -> None: ...
+    def __init__(
+        self, x: Tensor, dy: Tensor, down: Any, across: Any, groups: int, pooled: bool = False
+    ) -> None: ...
 
 # strips.pyx
-
-def strip_length(pixels: int) -> int: ...
 
 class StripCorrelate(Correlate):
     def __init__(self, *arguments: Any) -> None: ...
 
 class StripWeightGradient(ConvWeightGradient):
-    def __init__(self, *arguments: Any) -> None: ...
+    def __init__(
+        self, x: Tensor, dy: Tensor, down: Any, across: Any, winners: Tensor | None
+    ) -> None: ...
 
 # depthwise.pyx
 
@@ -122,6 +127,30 @@ class DepthwiseWeightGradient(DepthwiseSweep):
 class ScatterGradient(Op):
     def __init__(self, dy: Tensor, dx: Tensor, down: Any, across: Any, packed: _Array) -> None: ...
 
+# winners.pyx
+
+def vectors_held(vectors: int) -> int: ...
+
+class WinnersWeightGradient(Sweep):
+    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any, winners: Tensor) -> None: ...
+
+class AddWinnersSums(AddSums):
+    def __init__(self, partial: Tensor, gradient: _Array, x: Tensor) -> None: ...
+
+class BorderWeights(Op):
+    def __init__(self, weight: _Array, outputs: int, allocate: Callable[..., _Array]) -> None: ...
+
+class WinnersInputGradient(Op):
+    def __init__(
+        self,
+        dy: Tensor,
+        dx: Tensor,
+        down: Any,
+        across: Any,
+        winners: Tensor,
+        weights: BorderWeights,
+    ) -> None: ...
+
 # winograd.pyx
 
 class WinogradWeights(PackWeights): ...
@@ -131,9 +160,8 @@ class Tiled(Op):
         self,
         source: Tensor,
         target: Tensor,
-        kernel: int,
-        top: int,
-        left: int,
+        down: Any,
+        across: Any,
         allocate: Callable[..., _Array],
     ) -> None: ...
 
@@ -142,12 +170,13 @@ class WinogradCorrelate(Tiled):
         self,
         source: Tensor,
         target: Tensor,
-        kernel: int,
-        top: int,
-        left: int,
+        down: Any,
+        across: Any,
         packed: _Array,
         bias: _Array | None,
         rectify: bool,
+        pooled: bool,
+        winners: Tensor | None,
         allocate: Callable[..., _Array],
     ) -> None: ...
 
@@ -156,9 +185,8 @@ class WinogradWeightGradient(Tiled):
         self,
         x: Tensor,
         dy: Tensor,
-        kernel: int,
-        top: int,
-        left: int,
+        down: Any,
+        across: Any,
         allocate: Callable[..., _Array],
     ) -> None: ...
 
@@ -177,6 +205,9 @@ class LinearBackward(Dense):
 
 class LinearWeightGradient(Dense):
     def __init__(self, x: Tensor, dy: Tensor, gradient: _Array) -> None: ...
+
+class ReorderWeights(Op):
+    def __init__(self, flat: _Array, reordered: _Array, image: Tensor, backward: bool) -> None: ...
 
 # pool.pyx
 

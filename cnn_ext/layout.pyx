@@ -22,9 +22,10 @@ cdef inline Grid grid(const real* data, Index i_step, Index j_step) noexcept nog
     return result
 
 
-cdef inline Grid pixels_of(Tensor tensor, real* data) noexcept nogil:
-    cdef Grid result = grid(data, tensor.pitch, 1)
-    result.roomy = tensor.pitch >= LANES
+cdef inline Grid roomy_grid(real* data, Index step) noexcept nogil:
+    """Pixels that are `step` apart, with their channels in whole vectors if there is room."""
+    cdef Grid result = grid(data, step, 1)
+    result.roomy = step >= LANES
     return result
 
 
@@ -148,7 +149,24 @@ cdef class Transfer(Op):
         self.cost = 0.5 * tensor.count * tensor.size
         self.max_parts = max(image.height, image.channels // 1024)
 
+    cdef void attach(self, const Port* ports) noexcept nogil:
+        cdef const Port* port = &ports[self.port]
+        cdef Index height = self.image.height, width = self.image.width, pitch = self.tensor.pitch
+        cdef Index channel_step = 1
+        cdef char* borrowed = NULL
+        if self.image is not self.tensor:
+            channel_step, pitch = height * width, 1
+        if (self.tensor.borrowable and not port.pixels and port.steps[0] == self.tensor.size
+                and (self.image.channels == 1 or port.steps[1] == channel_step)
+                and (height == 1 or port.steps[2] == width * pitch)
+                and (width == 1 or port.steps[3] == pitch)):
+            borrowed = port.data
+        if self.tensor.borrowed != borrowed:  # a write would take the line from the other cores
+            self.tensor.borrowed = borrowed
+
     cdef void run(self, const Job* job) noexcept nogil:
+        if self.tensor.borrowed:
+            return
         cdef const Port* port = &job.ports[self.port]
         cdef Index height = self.image.height, width = self.image.width, n, row, c, offset
         cdef Span rows = share(height, job.part, job.parts if height > 1 else 1)
@@ -156,7 +174,7 @@ cdef class Transfer(Op):
         cdef Index depth = channels.stop - channels.start
         cdef Index pixel_step = port.steps[3] if width > 1 else port.steps[2]
         cdef Index runs = rows.stop - rows.start, run = width
-        cdef Grid outer, inner = pixels_of(self.tensor, NULL)
+        cdef Grid outer, inner = roomy_grid(NULL, self.tensor.pitch)
         if self.image is not self.tensor:
             inner = grid(NULL, 1, height * width)
         if port.steps[2] == width * pixel_step:  # the rows follow each other without a gap
@@ -199,8 +217,8 @@ cdef class Flatten(Op):
         cdef Span mine = share(pixels, job.part, job.parts)
         cdef Grid image, row
         for n in range(job.count):
-            image = pixels_of(self.image,
-                              at(self.image, job) + n * self.image.size + mine.start * pitch)
+            image = roomy_grid(at(self.image, job) + n * self.image.size + mine.start * pitch,
+                               pitch)
             row = grid(at(self.row, job) + n * self.row.size + mine.start, 1, pixels)
             if self.backward:
                 move(row, image, mine.stop - mine.start, self.image.channels)

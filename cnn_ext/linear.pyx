@@ -6,7 +6,7 @@
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport LANES, at, lane, load, only_first, real, relu, splat, sum_each, vec, vfma
-from cnn_ext.tile cimport PANEL, Product, share_product
+from cnn_ext.tile cimport PANEL, RUN_STEPS, Product, share_product
 
 cdef enum:
     DOT_INPUTS = 1024  # four rows of weights this long stay in the level-1 cache,
@@ -43,13 +43,18 @@ cdef inline void dot_tile(const real* x, Index x_step, const real** weights, Ind
 
 
 cdef class Dense(Op):
-    """What the three passes share: a row of inputs and a row of outputs for each sample."""
+    """What the three passes share: a row of inputs and a row of outputs for each sample.
+
+    The inputs may be an image without padding lanes, if the weights are in its order.
+    """
 
     cdef Tensor inputs, outputs
+    cdef Index features
 
     def __init__(self, Tensor inputs, Tensor outputs):
         self.inputs, self.outputs, self.tensors = inputs, outputs, (inputs, outputs)
-        weights = inputs.pitch * outputs.channels
+        self.features = inputs.height * inputs.width * inputs.channels
+        weights = inputs.size * outputs.channels
         self.cost = (0.6 * inputs.count + 1.5) * weights / LANES
         # Large weights are shared out instead of the batch, so that each is fetched once.
         self.grain = (6 if inputs.count > 192 else 2) if weights <= CACHED_WEIGHTS else 64
@@ -65,13 +70,14 @@ cdef class LinearForward(Dense):
         super().__init__(x, y)
         self.weight, self.bias, self.biased, self.rectify = weight, bias, bias is not None, rectify
         self.max_parts = ceil_div(y.channels, 4)
+        self.overread = y if self.features > DOT_INPUTS else None
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span quads = share(self.max_parts, job.part, job.parts), samples
         cdef Index blocks = ceil_div(job.count, DOT_SAMPLES), block, run, quad
         for block in range(blocks):
             samples = share(job.count, block, blocks)
-            for run in range(ceil_div(self.inputs.channels, DOT_INPUTS)):
+            for run in range(ceil_div(self.features, DOT_INPUTS)):
                 for quad in range(quads.start, quads.stop):
                     self.add_dots(job, samples, run * DOT_INPUTS, 4 * quad)
 
@@ -79,8 +85,8 @@ cdef class LinearForward(Dense):
                        Index output) noexcept nogil:
         """Add what the inputs from `start` give to four outputs of each sample."""
         cdef Index step = self.inputs.size, left = samples.stop - samples.start, height, n
-        cdef Index length = min(self.inputs.channels - start, <Index>DOT_INPUTS)
-        cdef bint rectify = self.rectify and start + length == self.inputs.channels
+        cdef Index length = min(self.features - start, <Index>DOT_INPUTS)
+        cdef bint rectify = self.rectify and start + length == self.features
         cdef const real* x = at(self.inputs, job) + samples.start * step + start
         cdef real* y = at(self.outputs, job) + samples.start * self.outputs.size + output
         cdef const real* weights[4]
@@ -121,14 +127,15 @@ cdef class LinearBackward(Dense):
         super().__init__(dx, dy)
         self.weight, self.dy_steps = weight, offsets(dy.channels, 1)
         self.dy_rows, self.dx_rows = offsets(dy.count, dy.size), offsets(dx.count, dx.size)
-        self.grain, self.max_parts = max(self.grain, 4), ceil_div(dx.pitch, PANEL)
+        self.grain, self.max_parts = max(self.grain, 4), ceil_div(dx.size, PANEL)
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Product p = empty_product()
         cdef Span rows, columns
-        share_product(job.count, self.inputs.pitch, False, job, &rows, &columns)
+        share_product(job.count, self.inputs.size, False, job, &rows, &columns)
         p.a, p.a_rows = at(self.outputs, job), &self.dy_rows[0] + rows.start
         p.a_steps, p.depth = &self.dy_steps[0], self.outputs.channels
+        p.in_runs = p.depth % RUN_STEPS == 0
         p.b, p.b_step = &self.weight[0, 0] + columns.start, self.weight.shape[1]
         p.c, p.c_rows = at(self.inputs, job) + columns.start, &self.dx_rows[0] + rows.start
         p.rows, p.columns = rows.stop - rows.start, columns.stop - columns.start
@@ -143,13 +150,13 @@ cdef class LinearWeightGradient(Dense):
         super().__init__(x, dy)
         self.gradient, self.gradient_rows = gradient, offsets(dy.channels, gradient.shape[1])
         self.dy_rows, self.dy_steps = offsets(dy.channels, 1), offsets(dy.count, dy.size)
-        self.whole, self.max_parts = True, max(dy.channels // 6, ceil_div(x.channels, PANEL))
+        self.whole, self.max_parts = True, max(dy.channels // 6, ceil_div(self.features, PANEL))
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Product p = empty_product()
         cdef Span rows, columns
         cdef Index outputs = self.outputs.channels
-        share_product(outputs, self.inputs.channels, outputs >= 48 * job.parts, job, &rows,
+        share_product(outputs, self.features, outputs >= 48 * job.parts, job, &rows,
                       &columns)
         p.a, p.a_rows = at(self.outputs, job), &self.dy_rows[0] + rows.start
         p.a_steps, p.depth = &self.dy_steps[0], job.count
@@ -157,3 +164,29 @@ cdef class LinearWeightGradient(Dense):
         p.c, p.c_rows = &self.gradient[0, 0] + columns.start, &self.gradient_rows[0] + rows.start
         p.rows, p.columns = rows.stop - rows.start, columns.stop - columns.start
         multiply(&p)
+
+
+cdef class ReorderWeights(Op):
+    """Copies rows from Flatten's order to that of `image` or, `backward`, the other way."""
+
+    cdef real[:, ::1] flat, reordered
+    cdef Index pixels, channels
+    cdef bint backward
+
+    def __init__(self, real[:, ::1] flat, real[:, ::1] reordered, Tensor image, bint backward):
+        self.flat, self.reordered, self.backward = flat, reordered, backward
+        self.pixels, self.channels = image.height * image.width, image.channels
+        self.whole, self.max_parts = True, flat.shape[0]
+        self.cost = 0.4 * flat.shape[0] * image.size
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(self.flat.shape[0], job.part, job.parts)
+        cdef Grid flat, reordered
+        cdef Index row
+        for row in range(mine.start, mine.stop):
+            flat = grid(&self.flat[row, 0], 1, self.pixels)
+            reordered = grid(&self.reordered[row, 0], self.channels, 1)
+            if self.backward:
+                move(reordered, flat, self.pixels, self.channels)
+            else:
+                move(flat, reordered, self.pixels, self.channels)

@@ -12,7 +12,7 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Tensor
 from cnn_ext.simd cimport (
-    LANES, WIDE_LANES, at, load, load_wide, load_widened, real, relu, relu_gradient, splat,
+    LANES, WIDE_LANES, at, fetch, load, load_wide, load_widened, real, relu, relu_gradient, splat,
     splat_wide, store, store_wide, sums_at, vec, vfma, wide,
 )
 
@@ -194,6 +194,7 @@ cdef class NormForward(NormPass):
         for v in range(pitch // LANES):
             c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
             for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
                 value = vfma(load(x + i * pitch + v * LANES) - c.mean, c.scale, c.shift)
                 if rectify:
                     value = relu(value)
@@ -283,6 +284,8 @@ cdef class NormBackward(NormPass):
         for v in range(pitch // LANES):
             c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
             for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
+                fetch(dy + next_run(pitch, pixels, v, i))
                 centred = load(x + i * pitch + v * LANES) - c.mean
                 gradient = load(dy + i * pitch + v * LANES)
                 if rectify:

@@ -1,13 +1,13 @@
 # Pooling. Each output row and column has a window: (start, stop, step, divisor), already cut to
 # the image. Padding, ceil_mode, dilation and adaptive sizes are all in those tables.
 
-from libc.math cimport INFINITY, isnan
+from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport (
-    LANES, at, at_most, equal, fence, less, load, mask, real, relu, splat, store, sum_lanes, vec,
-    vfma, vmax, vselect,
+    LANES, at, at_most, either_nan, equal, fence, less, load, mask, nan_where, real, relu, splat,
+    store, vec, vfma, vmax, vselect,
 )
 
 cdef struct Window:
@@ -63,40 +63,65 @@ cdef inline void challenge(vec value, real tap, vec* best, vec* winner) noexcept
     winner[0] = vselect(wins, splat(tap), winner[0])
 
 
-cdef inline bint halve_rows(const real* x, Index line, Index pitch, Span rows, Index width, real* y,
-                            real* winners, bint training, bint rectify) noexcept nogil:
-    """2×2 windows as a knock-out round. Returns False if a NaN may have spoilt it."""
-    cdef vec a, b, c, d, upper, lower, best
-    cdef vec probe = splat(0), floor = splat(0 if rectify else -INFINITY)
-    cdef const real* corner
-    cdef Index row, v, column, out
-    for row in range(rows.start, rows.stop):
-        for v in range(pitch // LANES):
-            corner, out = x + 2 * row * line + v * LANES, row * width * pitch + v * LANES
-            for column in range(width):
-                a, b = load(corner), load(corner + pitch)
-                c, d = load(corner + line), load(corner + line + pitch)
-                fence()  # or GCC loads each of them twice
-                probe = probe + ((a + b) + (c + d))
-                upper, lower = vmax(a, b), vmax(c, d)
-                best = vmax(vmax(upper, lower), floor)
-                store(y + out + column * pitch, best)
-                if training:
-                    store(winners + out + column * pitch, unless_rectified(rectify, best, vselect(
-                        less(upper, lower), splat(2) + one_if(less(c, d)), one_if(less(a, b)))))
-                corner += 2 * pitch
-    return not isnan(sum_lanes(probe))
+cdef inline vec largest_of(vec a, vec b, vec c, vec d) noexcept nogil:
+    return nan_where(either_nan(a, b) | either_nan(c, d), vmax(vmax(a, b), vmax(c, d)))
+
+
+cdef inline vec knock_out(vec a, vec b, vec c, vec d, vec* winner) noexcept nogil:
+    """The largest of a 2×2 window, and its place from 0 to 3, by the rules of `challenge`."""
+    cdef mask b_wins = less(a, b) | either_nan(b, b), d_wins = less(c, d) | either_nan(d, d)
+    cdef vec upper = vselect(b_wins, b, a), lower = vselect(d_wins, d, c)
+    cdef mask lower_wins = less(upper, lower) | either_nan(lower, lower)
+    winner[0] = vselect(lower_wins, splat(2) + one_if(d_wins), one_if(b_wins))
+    return vselect(lower_wins, lower, upper)
 
 
 cdef inline vec unless_rectified(bint rectify, vec best, vec winner) noexcept nogil:
-    """A window that ReLU turns to 0 has no winner, and so passes no gradient back."""
+    """A window that ReLU turns to 0 has no winner (NaN), and so passes no gradient back."""
     if rectify:
-        return vselect(at_most(best, splat(0)), splat(-1), winner)
+        return nan_where(at_most(best, splat(0)), winner)
     return winner
 
 
 cdef inline vec one_if(mask condition) noexcept nogil:
     return vselect(condition, splat(1), splat(0))
+
+
+cdef inline void halve(vec a, vec b, vec c, vec d, real* y, real* winner, bint rectify,
+                       bint training) noexcept nogil:
+    """Store what a 2×2 window gives."""
+    cdef vec best, place
+    if training:
+        best = knock_out(a, b, c, d, &place)
+        store(winner, unless_rectified(rectify, best, place))
+    else:
+        best = largest_of(a, b, c, d)
+    store(y, vmax(splat(0 if rectify else -INFINITY), best))
+
+
+cdef void halve_rows(const real* x, Index line, Tensor pooled, Index rows, Span channels, real* y,
+                     real* winners, bint rectify) noexcept nogil:
+    """Max-pool 2 * `rows` rows of x, which are `line` apart, into rows like those of `pooled`."""
+    cdef Index pitch = pooled.pitch, width = pooled.width, row, v, out
+    for row in range(rows):
+        for v in range(channels.start // LANES, channels.stop // LANES):
+            out = row * width * pitch + v * LANES
+            if winners:
+                halve_row(x + v * LANES, line, pitch, width, y + out, winners + out, rectify, True)
+            else:
+                halve_row(x + v * LANES, line, pitch, width, y + out, y, rectify, False)
+        x += 2 * line
+
+
+cdef inline void halve_row(const real* x, Index line, Index pitch, Index width, real* y,
+                           real* winners, bint rectify, bint training) noexcept nogil:
+    cdef vec a, b, c, d
+    cdef Index column
+    for column in range(width):
+        a, b, c, d = load(x), load(x + pitch), load(x + line), load(x + line + pitch)
+        fence()  # or GCC loads each of them twice
+        halve(a, b, c, d, y + column * pitch, winners + column * pitch, rectify, training)
+        x += 2 * pitch
 
 
 cdef class MaxPoolForward(Pool):
@@ -113,10 +138,11 @@ cdef class MaxPoolForward(Pool):
         cdef Window down, across
         cdef vec best, winner
         cdef real tap
-        if self.halving and (
-            halve_rows(x, line, pitch, mine, width, y, winners, True, self.rectify) if winners
-            else halve_rows(x, line, pitch, mine, width, y, NULL, False, self.rectify)
-        ):
+        if self.halving:
+            out = mine.start * width * pitch
+            halve_rows(x + 2 * mine.start * line, line, self.pooled, mine.stop - mine.start,
+                       share(pitch, 0, 1), y + out, winners + out if winners else NULL,
+                       self.rectify)
             return
         for row in range(mine.start, mine.stop):
             out = row * width * pitch

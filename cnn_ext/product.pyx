@@ -25,10 +25,18 @@ cdef const Index[::1] offsets(Index count, Index step):
     return np.arange(max(count, 1), dtype=np.intp) * step
 
 
-cdef void multiply(const Product* product) noexcept nogil:
-    cdef Index left = product.columns, width
-    if 0 < left <= PANEL and left % LANES == 0 and product.b_step <= PANEL:
-        multiply_panel(product, left // LANES)  # Winograd's products are many and can be tiny
+cdef inline void multiply(const Product* p) noexcept nogil:
+    if p.depth and 0 < p.columns <= PANEL and p.columns % LANES == 0 and p.b_step <= PANEL:
+        multiply_panel(p, p.columns // LANES)  # Winograd's products are many and can be tiny
+    else:
+        multiply_panels(p)
+
+
+cdef void multiply_panels(const Product* product) noexcept nogil:
+    cdef Index left = product.columns, width, m
+    if product.depth == 0:  # dx of pixels that no tap reaches, which has no bias
+        for m in range(0 if product.accumulate else product.rows):
+            memset(product.c + product.c_rows[m], 0, left * sizeof(real))
         return
     cdef Product p = product[0]
     while left > 0:
@@ -36,7 +44,7 @@ cdef void multiply(const Product* product) noexcept nogil:
         if width == 0:
             multiply_ragged(&p, left)
             return
-        if p.b_step > PANEL and p.rows >= GATHER_FROM_ROWS and p.depth:
+        if p.b_step > PANEL and p.rows >= GATHER_FROM_ROWS:
             multiply_gathered(&p, width)
         else:
             multiply_panel(&p, width)
@@ -48,14 +56,20 @@ cdef void multiply(const Product* product) noexcept nogil:
 
 
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil:
+    cdef bint in_runs = p.in_runs and p.b_step == width * LANES and not p.accumulate
     if width == 1:
-        tile_column(p, 1)
+        tile_column(p, 1, False)
     elif width == 2 or TILE_VECTORS == 2:
-        tile_column(p, 2)
+        if in_runs:
+            tile_column(p, 2, True)
+        else:
+            tile_column(p, 2, False)
     elif width == 3:
-        tile_column(p, 3)
+        tile_column(p, 3, False)
+    elif in_runs:
+        tile_column(p, 4, True)
     else:
-        tile_column(p, 4)
+        tile_column(p, 4, False)
 
 
 cdef void multiply_gathered(const Product* product, Index width) noexcept nogil:
@@ -75,6 +89,7 @@ cdef void multiply_gathered(const Product* product, Index width) noexcept nogil:
         p.a_steps = product.a_steps + done
         done += p.depth
         p.rectify = product.rectify and done == product.depth
+        p.bias = product.bias if done == product.depth else NULL
         multiply_panel(&p, width)
         p.accumulate = True
 

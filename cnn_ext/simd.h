@@ -35,6 +35,7 @@ typedef int32_t signed_words __attribute__((vector_size(LANES * 4)));
 typedef real narrow __attribute__((vector_size(WIDE_LANES * sizeof(real))));
 /* Stores through these types alias reals only, so sizes and pointers stay in registers. */
 typedef vec loose_vec __attribute__((aligned(sizeof(real))));
+typedef mask loose_mask __attribute__((aligned(sizeof(real))));
 typedef narrow loose_narrow __attribute__((aligned(sizeof(real))));
 typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 
@@ -49,6 +50,7 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 #define FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
 #define LARGER(a, b) _mm256_max_ps(a, b)
 #define ROOT(a) _mm256_sqrt_ps(a)
+#define UNORDERED(a, b) _mm256_cmp_ps(a, b, _CMP_UNORD_Q)
 #define WIDEN(a) _mm256_cvtps_pd(a)
 #elif defined(__aarch64__) && CNN_VECTOR_BYTES == 16
 #include <arm_neon.h>
@@ -63,8 +65,20 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 
 PRIMITIVE vec load(const real *from) { return *(const loose_vec *)from; }
 PRIMITIVE void store(real *to, vec value) { *(loose_vec *)to = value; }
+PRIMITIVE mask load_bits(const real_bits *from) { return *(const loose_mask *)from; }
+PRIMITIVE void store_bits(real_bits *to, mask value) { *(loose_mask *)to = value; }
 PRIMITIVE vec splat(real value) { return value - (vec){0}; }
 PRIMITIVE vec vfma(vec a, vec b, vec c) { return FUSED(a, b, c); }
+
+/* vfma for a running sum. Left to choose its form, GCC moves the sums about and spills some. */
+PRIMITIVE vec vfma_into(vec a, vec b, vec sum) {
+#if defined(__AVX512F__) || (defined(__FMA__) && CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64))
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return vfma(a, b, sum);
+#endif
+}
 PRIMITIVE real lane(vec value, int index) { return value[index]; }
 
 /* No instruction: it only stops the compiler from moving or repeating loads across it. */
@@ -75,6 +89,9 @@ PRIMITIVE real *opaque(const real *pointer) {
     __asm__("" : "+r"(pointer));
     return (real *)pointer;
 }
+
+/* Asks for a cache line that will soon be read. Any address will do. */
+PRIMITIVE void fetch(const real *line) { __builtin_prefetch(line, 0, 2); }
 
 /* Asks for a cache line that is about to be written, which another core may hold. */
 PRIMITIVE void claim(real *line) { __builtin_prefetch(line, 1); }
@@ -91,6 +108,14 @@ PRIMITIVE vec vsqrt(vec value) {
 PRIMITIVE mask less(vec a, vec b) { return (mask)(a < b); }
 PRIMITIVE mask at_most(vec a, vec b) { return (mask)(a <= b); }
 PRIMITIVE mask equal(vec a, vec b) { return (mask)(a == b); }
+PRIMITIVE mask either_nan(vec a, vec b) {
+#ifdef UNORDERED
+    return (mask)UNORDERED(a, b);
+#else
+    return (mask)(a != a) | (mask)(b != b);
+#endif
+}
+PRIMITIVE vec nan_where(mask where, vec value) { return (vec)(where | (mask)value); }
 PRIMITIVE vec vselect(mask where, vec yes, vec no) {
 #if defined(__AVX2__) && CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64)
     if (!__builtin_constant_p(yes[0]) && !__builtin_constant_p(no[0]))

@@ -5,6 +5,7 @@ from cnn_ext.engine cimport Index, Job, Tensor
 
 cdef extern from "simd.h" nogil:
     ctypedef float real  # double in the float64 build
+    ctypedef int real_bits  # an integer of the same size, and a lane of a mask
     ctypedef float vec
     ctypedef double wide
     ctypedef int mask
@@ -17,18 +18,24 @@ cdef extern from "simd.h" nogil:
 
     vec load(const real* source)
     void store(real* target, vec value)
+    mask load_bits(const real_bits* source)
+    void store_bits(real_bits* target, mask value)
     vec splat(real value)
     vec vfma(vec a, vec b, vec c)
+    vec vfma_into(vec a, vec b, vec total)
     vec vsqrt(vec value)
     vec vmax(vec a, vec b)
     vec magnitude(vec value)
     void fence()
     real* opaque(const real* pointer)
+    void fetch(const real* line)
     void claim(real* line)
     real lane(vec value, int index)
     mask less(vec a, vec b)
     mask at_most(vec a, vec b)
     mask equal(vec a, vec b)
+    mask either_nan(vec a, vec b)
+    vec nan_where(mask where, vec value)
     vec vselect(mask where, vec yes, vec no)
     vec power_of_two(vec exponent)
     words count_from(unsigned int first)
@@ -42,6 +49,8 @@ cdef extern from "simd.h" nogil:
 
 cdef inline real* at(Tensor tensor, const Job* job) noexcept nogil:
     """The job's first sample of a tensor."""
+    if tensor.borrowed:
+        return <real*>tensor.borrowed + job.first * tensor.size
     if tensor.local:
         return <real*>(tensor.data + job.thread * tensor.thread_step)
     return <real*>tensor.data + job.first * tensor.size
@@ -71,6 +80,10 @@ cdef inline vec relu(vec x) noexcept nogil:
 
 cdef inline vec relu_gradient(vec y, vec dy) noexcept nogil:
     return vselect(at_most(y, splat(0)), splat(0), dy)
+
+
+cdef inline vec if_any_winner(vec winner, vec dy) noexcept nogil:
+    return vselect(equal(winner, winner), dy, splat(0))
 
 
 cdef inline vec fold(vec a, vec b, int run) noexcept nogil:

@@ -7,71 +7,121 @@
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Span, ceil_div
-from cnn_ext.simd cimport LANES, load, opaque, real, relu, splat, store, sums_at, vec, vfma
+from cnn_ext.simd cimport (
+    LANES, equal, load, opaque, real, relu, splat, store, sums_at, vec, vfma_into, vselect,
+)
 
+import numpy as np
 
-cpdef int strip_length(Index pixels):
-    """The length that covers a row with the least overlap, or 0 for a row that is too short."""
-    lengths = [n for n in (9, 8, 7) if n <= pixels]
-    covered = [ceil_div(pixels, n) * n for n in lengths]
-    return lengths[covered.index(min(covered))] if lengths else 0
+cdef enum:
+    LONGEST_STRIP = 10  # the others are 6 and 8: even, for pooling
+
+# Strips one below another. `pixels` runs from the first one's entry in an offset table to `stop`.
+cdef struct Strips:
+    const real* window
+    const Index* pixels
+    const Index* stop
+    real* target
+    real* winners
 
 
 cdef class StripCorrelate(Correlate):
-    cdef int length
+    cdef const Index[::1] line_pixels, line_weights  # where each line starts
+    cdef const Index[::1] edges  # between the strips of a row
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.length = strip_length(self.across.count)
+        strips, pairs = ceil_div(self.across.count, LONGEST_STRIP), ceil_div(self.across.count, 2)
+        self.edges = np.arange(strips + 1, dtype=np.intp) * pairs // strips * 2
+        self.line_pixels = np.take(self.taps, self.lines)
+        self.line_weights = np.multiply(self.lines, LANES)
 
     cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
                     Span columns, bint first) noexcept nogil:
-        if columns.start == columns.stop:
-            return
-        if self.across.reach == 3:
-            with_length(self, window, target, pixels, 3)
-        else:
-            with_length(self, window, target, pixels, 5)
+        cdef Index strip, length, left
+        cdef Strips s
+        s.window, s.stop = window, &self.pixels[0] + pixels
+        for strip in range(self.edges.shape[0] - 1):
+            length = self.edges[strip + 1] - self.edges[strip]
+            left = min(self.edges[strip], self.across.count - length)  # an odd row overlaps
+            s.pixels, s.target = &self.pixels[left], target + (left >> self.pooled) * LANES
+            s.winners = beside(self.winners, self.target, s.target, job)
+            if self.across.reach == 3:
+                with_length(self, &s, 3, length)
+            else:
+                with_length(self, &s, 5, length)
 
 
-cdef inline void with_length(StripCorrelate op, const real* window, real* target, Index pixels,
-                             int kernel) noexcept nogil:
-    if op.length == 7:
-        correlate_strips(op, window, target, pixels, kernel, 7)
-    elif op.length == 8:
-        correlate_strips(op, window, target, pixels, kernel, 8)
+cdef inline void with_length(StripCorrelate op, const Strips* s, int kernel,
+                             Index length) noexcept nogil:
+    if length == 6:
+        with_pitch(op, s, kernel, 6)
+    elif length == 8:
+        with_pitch(op, s, kernel, 8)
     else:
-        correlate_strips(op, window, target, pixels, kernel, 9)
+        with_pitch(op, s, kernel, 10)
 
 
-cdef inline void correlate_strips(StripCorrelate op, const real* window, real* target,
-                                  Index pixels, int kernel, int length) noexcept nogil:
-    cdef vec sums[9]
-    cdef vec bias = splat(0)
-    cdef Index width = op.across.count, pitch = op.pitch, tap_step = op.inputs * LANES
-    cdef Index row, strip, left, line
+cdef inline void with_pitch(StripCorrelate op, const Strips* s, int kernel,
+                            int length) noexcept nogil:
+    if op.pitch == 1 and op.lines.shape[0] == kernel:
+        correlate_strips(op, s[0], kernel, length, True)
+    else:
+        correlate_strips(op, s[0], kernel, length, False)
+
+
+cdef inline void correlate_strips(StripCorrelate op, Strips s, int kernel, int length,
+                                  bint grey) noexcept nogil:
+    """`grey` is for a square kernel on one channel, where every offset is a constant."""
+    cdef vec sums[LONGEST_STRIP]
+    cdef vec room[LONGEST_STRIP]
+    cdef real* upper = opaque(<real*>room)  # the first row of a pair to be pooled
+    cdef Index width = op.across.count, lines = kernel if grey else op.lines.shape[0], line
+    cdef bint pooled = op.pooled, rectify = op.rectify, lower = False
+    cdef const real* packed = &op.packed[0]
     cdef const real* x
     cdef int i
-    if op.biased:
-        bias = load(&op.bias[0])
-    for row in range(pixels // width):
-        for strip in range(ceil_div(width, length)):
-            left = row * width + min(strip * length, width - length)  # the last one overlaps
-            x = window + op.pixels[left]
+    while s.pixels < s.stop:
+        x, sums[0] = s.window + s.pixels[0], splat(0)
+        if op.biased:
+            sums[0] = load(&op.bias[0])
+        for i in range(length):
+            sums[i] = sums[0]
+        for line in range(lines):
+            if grey:
+                slide(x, 1, packed + line * kernel * LANES, LANES, sums, kernel, length, True)
+                x = opaque(x + op.line)
+            else:
+                slide(x + op.line_pixels[line], op.pitch, packed + op.line_weights[line],
+                      op.inputs * LANES, sums, kernel, length, False)
+        if not pooled:
             for i in range(length):
-                sums[i] = bias
-            for line in range(op.lines.shape[0]):
-                slide(x + op.taps[op.lines[line]], pitch, &op.packed[op.lines[line] * LANES],
-                      tap_step, sums, kernel, length)
-            if op.rectify:
-                for i in range(length):
-                    sums[i] = relu(sums[i])
+                store(s.target + i * LANES, relu(sums[i]) if rectify else sums[i])
+            s.target += width * LANES
+        elif not lower:
             for i in range(length):
-                store(target + (left + i) * LANES, sums[i])
+                store(upper + i * LANES, sums[i])
+        else:
+            if s.winners:
+                halve_strip(upper, sums, length, s, rectify, True)
+                s.winners += width // 2 * LANES
+            else:
+                halve_strip(upper, sums, length, s, rectify, False)
+            s.target += width // 2 * LANES
+        s.pixels, lower = s.pixels + width, not lower
+
+
+cdef inline void halve_strip(const real* upper, const vec* lower, int length, Strips s,
+                             bint rectify, bint training) noexcept nogil:
+    cdef int i
+    for i in range(length // 2):
+        halve(load(upper + 2 * i * LANES), load(upper + (2 * i + 1) * LANES), lower[2 * i],
+              lower[2 * i + 1], s.target + i * LANES, s.winners + i * LANES if training else NULL,
+              rectify, training)
 
 
 cdef inline void slide(const real* x, Index pitch, const real* weights, Index tap_step, vec* sums,
-                       int kernel, int length) noexcept nogil:
+                       int kernel, int length, bint grey) noexcept nogil:
     """sums[i] += x[i + j] * weights[j]"""
     cdef vec taps[5]
     cdef vec value
@@ -80,34 +130,41 @@ cdef inline void slide(const real* x, Index pitch, const real* weights, Index ta
         taps[j] = load(weights + j * tap_step)
     for column in range(length + kernel - 1):
         value = splat(x[0])
-        x = opaque(x + pitch)
+        x = x + 1 if grey else opaque(x + pitch)
         for j in range(kernel):
             if 0 <= column - j < length:
-                sums[column - j] = vfma(value, taps[j], sums[column - j])
+                sums[column - j] = vfma_into(value, taps[j], sums[column - j])
 
 
 cdef class StripWeightGradient(ConvWeightGradient):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.max_blocks = 1
+    """With `winners`, dy is that of the 2×2 max-pool that follows."""
+
+    cdef Tensor winners
+
+    def __init__(self, Tensor x, Tensor dy, down, across, Tensor winners):
+        super().__init__(x, dy, down, across, 1, winners is not None)
+        self.winners, self.tensors, self.max_blocks = winners, (x, dy, winners or dy), 1
 
     cdef void visit(self, const Job* job, const real* window, real* dy, Index pixels,
                     Span taps, bint first) noexcept nogil:
         cdef real* sums = sums_at(self.sums, job)
+        cdef const real* winners = beside(self.winners, self.target, dy, job)
         if first and job.fresh:
             memset(sums, 0, self.sums.size * sizeof(real))
         if self.across.reach == 3:
-            accumulate_lines(self, window, dy, pixels, sums, 3, 3)
+            accumulate_lines(self, window, dy, winners, pixels, sums, 3, 3)
         else:
-            accumulate_lines(self, window, dy, pixels, sums, 5, 2)
+            accumulate_lines(self, window, dy, winners, pixels, sums, 5, 2)
 
 
 cdef inline void accumulate_lines(StripWeightGradient op, const real* window, const real* dy,
-                                  Index pixels, real* sums, int kernel,
+                                  const real* winners, Index pixels, real* sums, int kernel,
                                   int together) noexcept nogil:
     """sums[j] += x[i + j] * dy[i] over every row, for a few lines `together`."""
     cdef vec totals[3][5]
     cdef vec recent[5]  # dy[i], dy[i - 1], ..., and zero before the row begins
+    cdef vec places[2]  # in its window, of an even and an odd pixel of the row
+    cdef vec gradient
     cdef Index offsets[3]
     cdef Index lines = op.lines.shape[0], width = op.across.count, first, row, i
     cdef const real* x
@@ -122,9 +179,17 @@ cdef inline void accumulate_lines(StripWeightGradient op, const real* window, co
             x = window + op.pixels[row * width]
             for j in range(kernel):
                 recent[j] = splat(0)
-            for i in range(row * width, (row + 1) * width):
-                advance(x, offsets, load(dy + i * LANES), recent, totals, kernel, together, 0)
-                x += op.pitch
+            if winners:
+                places[0], places[1] = splat(row % 2 * 2), splat(row % 2 * 2 + 1)
+                for i in range(row // 2 * width, (row // 2 + 1) * width):
+                    gradient = vselect(equal(load(winners + (i >> 1) * LANES), places[i & 1]),
+                                       load(dy + (i >> 1) * LANES), splat(0))
+                    advance(x, offsets, gradient, recent, totals, kernel, together, 0)
+                    x += op.pitch
+            else:
+                for i in range(row * width, (row + 1) * width):
+                    advance(x, offsets, load(dy + i * LANES), recent, totals, kernel, together, 0)
+                    x += op.pitch
             for j in range(1, kernel):
                 advance(x, offsets, splat(0), recent, totals, kernel, together, j)
                 x += op.pitch
@@ -145,4 +210,4 @@ cdef inline void advance(const real* x, const Index* offsets, vec dy, vec* recen
     for n in range(together):
         value = splat(x[offsets[n]])
         for j in range(first_tap, kernel):
-            totals[n][j] = vfma(value, recent[j], totals[n][j])
+            totals[n][j] = vfma_into(value, recent[j], totals[n][j])

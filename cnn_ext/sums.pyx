@@ -4,19 +4,26 @@
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
-from cnn_ext.simd cimport LANES, at, load, real, splat, store, sums_at, vec
+from cnn_ext.simd cimport LANES, at, if_any_winner, load, real, splat, store, sums_at, vec
 
 
-cdef inline vec sum_strided(const real* source, Index count, Index step) noexcept nogil:
+cdef inline vec term(const real* source, const real* winners, Index offset) noexcept nogil:
+    if winners:
+        return if_any_winner(load(winners + offset), load(source + offset))
+    return load(source + offset)
+
+
+cdef inline vec sum_strided(const real* source, Index count, Index step,
+                            const real* winners=NULL) noexcept nogil:
     cdef vec sums[4]
     cdef Index i, j
     for j in range(4):
         sums[j] = splat(0)
     for i in range(count // 4):
         for j in range(4):
-            sums[j] = sums[j] + load(source + (4 * i + j) * step)
+            sums[j] = sums[j] + term(source, winners, (4 * i + j) * step)
     for i in range(count - count % 4, count):
-        sums[0] = sums[0] + load(source + i * step)
+        sums[0] = sums[0] + term(source, winners, i * step)
     return (sums[0] + sums[1]) + (sums[2] + sums[3])
 
 
@@ -46,20 +53,32 @@ cdef class PixelOp(Op):
         pass
 
 
-cdef class BiasGradient(PixelOp):
-    """Partial sums of dy, for each channel."""
+cdef inline Index next_run(Index pitch, Index pixels, Index v, Index i) noexcept nogil:
+    """Goes through the next run in order, while vector v of pixel i goes through this one.
 
-    def __init__(self, Tensor dy):
-        super().__init__((dy,), 1)
-        self.sums = Tensor(0, dy.channels, pitch=dy.pitch)
+    The processor's own prefetching does not follow a loop down the channels.
+    """
+    return pixels * pitch + (v * pixels + i) * LANES
+
+
+cdef class BiasGradient(PixelOp):
+    """Partial sums of dy, for each channel. With a max-pool's `winners`, of dy that has one."""
+
+    cdef Tensor winners
+
+    def __init__(self, Tensor dy, Tensor winners=None):
+        super().__init__((dy, winners or dy), 1)
+        self.winners, self.sums = winners, Tensor(0, dy.channels, pitch=dy.pitch)
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         cdef const real* dy = at(self.x, job) + offset
+        cdef const real* winners = NULL if self.winners is None else at(self.winners, job) + offset
         cdef real* sums = sums_at(self.sums, job)
-        cdef Index pitch = self.x.pitch, v
+        cdef Index pitch = self.x.pitch, v, c
         for v in range(pitch // LANES):
-            store(sums + v * LANES,
-                  load(sums + v * LANES) + sum_strided(dy + v * LANES, pixels, pitch))
+            c = v * LANES
+            store(sums + c, load(sums + c) + sum_strided(dy + c, pixels, pitch,
+                                                         winners + c if winners else NULL))
 
 
 cdef class AddSums(Op):
@@ -74,17 +93,22 @@ cdef class AddSums(Op):
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span rows = share(self.partial.height, job.part, job.parts)
-        cdef Index pitch = self.partial.pitch, channels = self.partial.channels
-        cdef Index line = self.partial.width * pitch, size = self.partial.size, row, i, v
+        cdef Index pitch = self.partial.pitch, channels = self.partial.channels, row
+        cdef const real* total = <real*>self.partial.data
+        self.add_rows(rows)
+        for row in range(rows.start, rows.stop):
+            move(grid(total + row * self.partial.width * pitch, pitch, 1),
+                 grid(&self.gradient[row, 0], channels, 1), self.partial.width, channels)
+
+    cdef void add_rows(self, Span rows) noexcept nogil:
+        """The first set takes the total, a cache-sized run at a time."""
+        cdef Index line = self.partial.width * self.partial.pitch, size = self.partial.size, i, v
         cdef real* total = <real*>self.partial.data
         cdef Index start = rows.start * line, stop = rows.stop * line, end
-        while start < stop:  # the first set takes the total, a cache-sized run at a time
+        while start < stop:
             end = min(start + 2048, stop)
             for i in range(1, self.partial.count):
                 for v in range(start // LANES, end // LANES):
                     store(total + v * LANES,
                           load(total + v * LANES) + load(total + i * size + v * LANES))
             start = end
-        for row in range(rows.start, rows.stop):
-            move(grid(total + row * line, pitch, 1), grid(&self.gradient[row, 0], channels, 1),
-                 self.partial.width, channels)

@@ -11,10 +11,11 @@
 from libc.math cimport M_SQRT1_2, M_SQRT2
 
 from cnn_ext.engine cimport Index
-from cnn_ext.simd cimport load, magnitude, opaque, real, splat, store, vec, vfma, vmax
+from cnn_ext.simd cimport fence, load, magnitude, opaque, real, splat, store, vec, vfma, vmax
 
 cdef enum:
     POINTS = 36
+    RUN = 4  # tiles that are transformed together
     WEIGHT_A = -3  # the points ±a weigh 2 / -3, and ±b weigh 2 / 12
     WEIGHT_B = 12
 
@@ -89,35 +90,55 @@ cdef inline void spread_line(const vec* source, vec* out, int step, int size) no
         evaluate_line(source, out, step, size)
 
 
-cdef inline void scatter(const real** pixels, Index channel, int size, real* planes,
+cdef inline void scatter(const real** rows, Index left, Index width, Index pitch, int size,
+                         int side, Index tiles, real* planes, Index tile_step,
                          Index plane) noexcept nogil:
-    """Transform one vector of each of size × size pixels into the 36 planes."""
-    cdef vec half[POINTS]
+    """Transform one vector of channels, for up to RUN tiles in a row, into the 36 planes.
+
+    Tile t covers `size` of the `rows`, from column left + t * side. Columns outside `width` are
+    zero. Neighbouring tiles share their common columns' transforms.
+    """
+    cdef vec half[(4 * RUN + 2) * 6]
     cdef vec line[6]
+    cdef vec points[6]
+    cdef Index column, tile
+    cdef real* target
     cdef int i, j
-    for i in range(size):
-        for j in range(size):
-            line[j] = load(pixels[i * size + j] + channel)
-        spread_line(line, half + i, 6, size)
-    for j in range(6):
-        spread_line(half + 6 * j, line, 1, size)
+    for column in range((tiles - 1) * side + size):
+        if 0 <= left + column < width:
+            for i in range(size):
+                line[i] = load(rows[i] + (left + column) * pitch)
+            spread_line(line, half + 6 * column, 1, size)
+        else:
+            for i in range(6):
+                store(opaque(<real*>&half[6 * column + i]), splat(0))
+    for tile in range(tiles):
+        target = planes + tile * tile_step
         for i in range(6):
-            store(planes, line[i])
-            planes = opaque(planes + plane)
+            for j in range(size):
+                line[j] = half[6 * (tile * side + j) + i]
+            spread_line(line, points, 1, size)
+            for j in range(6):
+                store(target, points[j])
+                target = opaque(target + plane)
 
 
-cdef inline void gather(const real* planes, Index plane, int size, vec* out) noexcept nogil:
-    """Transform one vector of each of the 36 planes into size × size vectors."""
-    cdef vec half[POINTS]
+cdef inline void gather_rows(const real* planes, Index plane, int size, vec* half) noexcept nogil:
+    """The first half of turning one vector of each of the 36 planes into size × size vectors."""
     cdef vec line[6]
     cdef int i, j
-    for j in range(6):
-        for i in range(6):
-            line[i] = load(planes)
+    half = <vec*>opaque(<real*>half)  # they do not fit the registers, and spills cost more
+    for i in range(6):
+        for j in range(6):
+            line[j] = load(planes)
             planes = opaque(planes + plane)
-        combine_line(line, half + j, 6, size)
-    for i in range(size):
-        combine_line(half + 6 * i, out + size * i, 1, size)
+        combine_line(line, half + i, 6, size)
+        fence()
+
+
+cdef inline void gather_column(const vec* half, int column, int size, vec* out) noexcept nogil:
+    """The second half, for one column of the result."""
+    combine_line(half + 6 * column, out, 1, size)
 
 
 cdef inline vec rounding_noise(const real* planes, Index plane) noexcept nogil:

@@ -1,11 +1,14 @@
 # Convolution by Winograd's method: transform (see transforms.pxd), multiply, transform back.
 
+from libc.math cimport INFINITY
+
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport (
-    LANES, at, less, load, magnitude, opaque, real, relu, splat, store, sums_at, vec, vselect,
+    LANES, at, less, load, magnitude, opaque, real, relu, splat, store, sums_at, vec, vmax,
+    vselect,
 )
-from cnn_ext.tile cimport PANEL, Product, share_product
-from cnn_ext.transforms cimport POINTS, gather, rounding_noise, scatter
+from cnn_ext.tile cimport PANEL, RUN_STEPS, Product, share_product
+from cnn_ext.transforms cimport POINTS, RUN, gather_column, gather_rows, rounding_noise, scatter
 
 cdef enum:
     GRADIENT_CHANNELS = 64  # the side of a block of weights whose gradient is summed at once
@@ -28,35 +31,55 @@ cdef class WinogradWeights(PackWeights):
         cdef Span mine = share(self.max_parts, job.part, job.parts)
         cdef Index size = self.depth * panel_step(self.columns), panel, v
         cdef Index plane = plane_size(packed_size(self.depth, self.columns))
-        cdef const real* taps[25]
         cdef real* target
-        for v in range(self.taps.shape[0]):
-            taps[v] = at(self.scratch, job) + v * size
         for panel in range(mine.start, mine.stop):
             self.pack_panel(panel, at(self.scratch, job))
             for v in range(size // LANES):
                 target = &self.target[panel * size + v * LANES]
                 if self.taps.shape[0] == 9:
-                    scatter(taps, v * LANES, 3, target, plane)
+                    scatter_kernel(at(self.scratch, job) + v * LANES, size, 3, target, plane)
                 else:
-                    scatter(taps, v * LANES, 5, target, plane)
+                    scatter_kernel(at(self.scratch, job) + v * LANES, size, 5, target, plane)
+
+
+cdef inline void scatter_kernel(const real* taps, Index tap_step, int kernel, real* planes,
+                                Index plane) noexcept nogil:
+    cdef const real* rows[5]
+    cdef int i
+    for i in range(kernel):
+        rows[i] = taps + i * kernel * tap_step
+    scatter(rows, 0, kernel, tap_step, kernel, 0, 1, planes, 0, plane)
+
+
+# A tile's sample, and its first row and column of outputs.
+cdef struct Place:
+    Index sample, y, x
+
+# Where one vector of a tile's outputs goes, and what is done to it first.
+cdef struct Tile:
+    real* corner
+    Index pitch, line    # the steps to the next pixel and row
+    Index rows, columns  # from the corner to the image's edges
+    vec bias, noise
+    bint rectify
 
 
 cdef class Tiled(Op):
-    """Cuts `target` into square tiles, each over a 6×6 patch of `source`."""
+    """Cuts height × width outputs into square tiles, each over a 6×6 patch of `source`."""
 
     cdef Tensor source, target
-    cdef Index top, left  # padding
+    cdef Index height, width, top, left  # the last two are padding
     cdef int side  # of a tile
     cdef Index tiles_across, tiles
-    cdef const real[::1] zeros
+    cdef const real[::1] zeros  # a row of them
 
-    def __init__(self, Tensor source, Tensor target, int kernel, Index top, Index left, allocate):
+    def __init__(self, Tensor source, Tensor target, down, across, allocate):
         self.source, self.target, self.tensors = source, target, (source, target)
-        self.top, self.left, self.side = top, left, 7 - kernel
-        self.tiles_across = ceil_div(target.width, self.side)
-        self.tiles = ceil_div(target.height, self.side) * self.tiles_across
-        self.zeros = allocate(max(source.pitch, target.pitch))
+        self.height, self.width = down.count, across.count
+        self.top, self.left, self.side = -down.offsets[0], -across.offsets[0], 7 - len(down.taps)
+        self.tiles_across = ceil_div(self.width, self.side)
+        self.tiles = ceil_div(self.height, self.side) * self.tiles_across
+        self.zeros = allocate(max(source.width * source.pitch, target.width * target.pitch))
         self.cost = <double>source.count * self.tiles / LANES * (
             20 * source.channels * target.pitch + 100 * (source.pitch + target.pitch))
 
@@ -66,60 +89,75 @@ cdef class Tiled(Op):
         scatter_tiles(self, self.source, 6, job, tiles, channels, planes, tile_step, plane)
 
 
-cdef inline void locate(Tiled op, Tensor tensor, int size, const Job* job, Index tile,
-                        const real* outside, const real** pixels) noexcept nogil:
-    """Point at each pixel of a tile or (size 6) its patch, or else at `outside`."""
-    cdef Index within = tile % op.tiles, pitch = tensor.pitch, width = tensor.width
-    cdef Index y = within // op.tiles_across * op.side - (op.top if size == 6 else 0)
-    cdef Index x = within % op.tiles_across * op.side - (op.left if size == 6 else 0)
-    cdef const real* sample = at(tensor, job) + tile // op.tiles * tensor.size
-    cdef int i, j
-    cdef const real* row
-    if y >= 0 and x >= 0 and y + size <= tensor.height and x + size <= width:
-        for i in range(size):
-            for j in range(size):
-                pixels[i * size + j] = sample + ((y + i) * width + x + j) * pitch
-        return
-    for i in range(size * size):
-        pixels[i] = outside
-    for i in range(max(-y, 0), min(tensor.height - y, size)):
-        row = sample + (y + i) * width * pitch
-        for j in range(size):
-            if 0 <= x + j < width:
-                pixels[i * size + j] = row + (x + j) * pitch
+cdef inline Place place_of(Tiled op, Index tile) noexcept nogil:
+    cdef Place place
+    place.sample = tile // op.tiles
+    place.y = tile % op.tiles // op.tiles_across * op.side
+    place.x = tile % op.tiles % op.tiles_across * op.side
+    return place
+
+
+cdef inline void move_on(Tiled op, Place* place, Index tiles) noexcept nogil:
+    """To the end of the row at most."""
+    place.x += tiles * op.side
+    if place.x >= op.width:
+        place.x, place.y = 0, place.y + op.side
+        if place.y >= op.height:
+            place.y, place.sample = 0, place.sample + 1
 
 
 cdef inline void scatter_tiles(Tiled op, Tensor tensor, int size, const Job* job, Span tiles,
                                Span channels, real* planes, Index tile_step,
                                Index plane) noexcept nogil:
-    cdef const real* pixels[POINTS]
-    cdef Index tile, v
-    for tile in range(tiles.start, tiles.stop):
-        locate(op, tensor, size, job, tile, &op.zeros[0], pixels)
+    """Transform the tiles themselves or (size 6) their patches."""
+    cdef const real* rows[6]
+    cdef Place place = place_of(op, tiles.start)
+    cdef Index top = op.top if size == 6 else 0, left = op.left if size == 6 else 0
+    cdef Index line = tensor.width * tensor.pitch, remaining = tiles.stop - tiles.start, run, y, v
+    cdef int i
+    while remaining:
+        run = min(remaining, <Index>RUN, (op.width - place.x + op.side - 1) >> (op.side // 2))
+        for i in range(size):
+            y, rows[i] = place.y - top + i, &op.zeros[0]
+            if 0 <= y < tensor.height:
+                rows[i] = at(tensor, job) + place.sample * tensor.size + y * line + channels.start
         for v in range((channels.stop - channels.start) // LANES):
-            scatter(pixels, channels.start + v * LANES, size, planes + v * LANES, plane)
-        planes += tile_step
+            scatter(rows, place.x - left, tensor.width, tensor.pitch, size, op.side, run,
+                    planes + v * LANES, tile_step, plane)
+            for i in range(size):
+                rows[i] += LANES
+        planes += run * tile_step
+        remaining -= run
+        move_on(op, &place, run)
 
 
 cdef class WinogradCorrelate(Tiled):
     """target = bias + the transformed weights swept over source, then ReLU if `rectify`.
 
-    The forward pass always has a bias, if only of zeros. dx has none.
+    The forward pass always has a bias, if only of zeros. dx has none. `pooled` and `winners` are
+    as in Correlate.
     """
 
     cdef const real[::1] packed, bias
     cdef const Index[::1] channel_steps, source_rows, target_rows
-    cdef Index block, source_plane, target_plane
-    cdef bint forward, rectify
+    cdef Index block, source_plane, target_plane, patches_start
+    cdef bint forward, rectify, pooled
+    cdef Tensor winners
 
-    def __init__(self, Tensor source, Tensor target, int kernel, Index top, Index left,
-                 const real[::1] packed, const real[::1] bias, bint rectify, allocate):
-        super().__init__(source, target, kernel, top, left, allocate)
+    def __init__(self, Tensor source, Tensor target, down, across, const real[::1] packed,
+                 const real[::1] bias, bint rectify, bint pooled, Tensor winners, allocate):
+        super().__init__(source, target, down, across, allocate)
         self.packed, self.bias, self.forward, self.rectify = packed, bias, bias is not None, rectify
-        self.block = min(max(1536 // (source.pitch + target.pitch) // 6 * 6, 18), 48)
+        self.pooled, self.winners = pooled, winners
+        self.tensors = (source, target, winners or target)
+        self.block = min(max(1584 // (source.pitch + target.pitch) // 6 * 6, 18), 66,
+                         source.count * self.tiles)
         self.source_plane = plane_size(self.block * source.pitch)
         self.target_plane = plane_size(self.block * target.pitch)
-        self.scratch = Tensor(1, POINTS * (self.source_plane + self.target_plane) + target.pitch)
+        # The products overwrite patches that are used up, and so are still in cache.
+        self.patches_start = self.target_plane + (POINTS - 1) * max(
+            self.target_plane - self.source_plane, 0)
+        self.scratch = Tensor(1, self.patches_start + POINTS * self.source_plane)
         self.channel_steps = offsets(source.channels, 1)
         self.source_rows = offsets(self.block, source.pitch)
         self.target_rows = offsets(self.block, target.pitch)
@@ -128,9 +166,10 @@ cdef class WinogradCorrelate(Tiled):
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine, columns, tiles, channels = share(self.source.pitch, 0, 1)
-        cdef real* patches = at(self.scratch, job)
-        cdef real* products = patches + POINTS * self.source_plane
-        cdef Index count = job.count * self.tiles, blocks, block, point
+        cdef real* products = at(self.scratch, job)
+        cdef real* patches = products + self.patches_start
+        cdef Index count = job.count * self.tiles, blocks, block, _
+        cdef Index source_plane = self.source_plane, target_plane = self.target_plane
         cdef Index weights_plane = plane_size(packed_size(self.source.channels, self.target.pitch))
         cdef Product p = empty_product()
         share_product(count, self.target.pitch, 4 * count >= self.target.pitch, job, &mine,
@@ -138,7 +177,7 @@ cdef class WinogradCorrelate(Tiled):
         p.a_rows, p.a_steps = &self.source_rows[0], &self.channel_steps[0]
         p.c_rows, p.depth = &self.target_rows[0], self.source.channels
         p.columns, p.b_step = columns.stop - columns.start, panel_step(self.target.pitch)
-        p.b_panel = p.depth * p.b_step
+        p.b_panel, p.in_runs = p.depth * p.b_step, p.depth % RUN_STEPS == 0
         blocks = ceil_div(mine.stop - mine.start, self.block)
         for block in range(blocks):
             tiles = share(mine.stop - mine.start, block, blocks)
@@ -147,11 +186,11 @@ cdef class WinogradCorrelate(Tiled):
             self.scatter_patches(job, tiles, channels, patches, self.source.pitch,
                                  self.source_plane)
             p.rows = tiles.stop - tiles.start
-            for point in range(POINTS):
-                p.a = patches + point * self.source_plane
-                p.b = &self.packed[point * weights_plane + columns.start // PANEL * p.b_panel]
-                p.c = products + point * self.target_plane + columns.start
+            p.a, p.c = patches, products + columns.start
+            p.b = &self.packed[columns.start // PANEL * p.b_panel]
+            for _ in range(POINTS):
                 multiply(&p)
+                p.a, p.b, p.c = p.a + source_plane, p.b + weights_plane, p.c + target_plane
             if self.side == 4:
                 gather_tiles(self, 4, job, tiles, columns, products)
             else:
@@ -159,27 +198,77 @@ cdef class WinogradCorrelate(Tiled):
 
 
 cdef inline void gather_tiles(WinogradCorrelate op, int side, const Job* job, Span tiles,
-                              Span columns, real* products) noexcept nogil:
-    cdef Index plane = op.target_plane, tile, v
-    cdef const real* discard = products + POINTS * plane
-    cdef const real* pixels[16]
-    cdef vec y[16]
-    cdef vec bias, noise
-    cdef int i
-    for tile in range(tiles.start, tiles.stop):
-        locate(op, op.target, side, job, tile, discard, pixels)
+                              Span columns, const real* products) noexcept nogil:
+    cdef Place place = place_of(op, tiles.start)
+    cdef Index pitch = op.target.pitch, plane = op.target_plane, _, v, y, x
+    cdef vec half[4 * 6]
+    cdef real* corner
+    cdef Tile t
+    t.pitch, t.line, t.rectify = pitch, op.target.width * pitch, op.rectify
+    for _ in range(tiles.start, tiles.stop):
+        y, x = place.y >> op.pooled, place.x >> op.pooled
+        corner = at(op.target, job) + place.sample * op.target.size + y * t.line + x * pitch
+        t.rows, t.columns = op.target.height - y, op.target.width - x
         for v in range(columns.start // LANES, columns.stop // LANES):
-            gather(products + v * LANES, plane, side, y)
-            if op.forward:
-                bias, noise = load(&op.bias[v * LANES]), rounding_noise(products + v * LANES, plane)
-                for i in range(side * side):
-                    y[i] = vselect(less(magnitude(y[i]), noise), splat(0), y[i]) + bias
-            if op.rectify:
-                for i in range(side * side):
+            t.corner = corner + v * LANES
+            gather_rows(products + v * LANES, plane, side, half)
+            if not op.forward:
+                store_tile(&t, half, side, False)
+                continue
+            t.bias, t.noise = load(&op.bias[v * LANES]), rounding_noise(products + v * LANES, plane)
+            if not op.pooled:
+                store_tile(&t, half, side, True)
+            elif op.winners is None:
+                pool_tile(&t, half, side, NULL, False)
+            else:
+                pool_tile(&t, half, side, beside(op.winners, op.target, t.corner, job), True)
+        products += pitch
+        move_on(op, &place, 1)
+
+
+cdef inline vec above(vec noise, vec y) noexcept nogil:
+    return vselect(less(magnitude(y), noise), splat(0), y)
+
+
+cdef inline void store_tile(const Tile* t, const vec* half, int side, bint forward) noexcept nogil:
+    cdef vec y[4]
+    cdef Index column
+    cdef int i
+    for column in range(min(t.columns, <Index>side)):
+        gather_column(half, column, side, y)
+        for i in range(side):
+            if forward:
+                y[i] = above(t.noise, y[i]) + t.bias
+                if t.rectify:
                     y[i] = relu(y[i])
-            for i in range(side * side):
-                store(<real*>pixels[i] + v * LANES, y[i])
-        products += op.target.pitch
+            if i == 0 or i < t.rows:
+                store(t.corner + column * t.pitch + i * t.line, y[i])
+
+
+cdef inline void pool_tile(const Tile* t, const vec* half, int side, real* winners,
+                           bint training) noexcept nogil:
+    """Adding the bias keeps the order of a window's values, so it can wait for the largest."""
+    cdef vec left[4]
+    cdef vec right[4]
+    cdef vec best, winner, floor = splat(0 if t.rectify else -INFINITY)
+    cdef Index column, out
+    cdef int i
+    for column in range(min(t.columns, <Index>side // 2)):
+        gather_column(half, 2 * column, side, left)
+        gather_column(half, 2 * column + 1, side, right)
+        for i in range(0, side, 2):
+            if i and t.rows == 1:
+                break
+            out = column * t.pitch + i // 2 * t.line
+            if training:
+                best = t.bias + knock_out(
+                    above(t.noise, left[i]), above(t.noise, right[i]),
+                    above(t.noise, left[i + 1]), above(t.noise, right[i + 1]), &winner)
+                store(winners + out, unless_rectified(t.rectify, best, winner))
+            else:
+                best = t.bias + above(
+                    t.noise, largest_of(left[i], right[i], left[i + 1], right[i + 1]))
+            store(t.corner + out, vmax(floor, best))
 
 
 cdef class WinogradWeightGradient(Tiled):
@@ -189,8 +278,8 @@ cdef class WinogradWeightGradient(Tiled):
     cdef Index inputs, outputs  # channels of one block
     cdef Index source_plane, target_plane, product_plane
 
-    def __init__(self, Tensor x, Tensor dy, int kernel, Index top, Index left, allocate):
-        super().__init__(x, dy, kernel, top, left, allocate)
+    def __init__(self, Tensor x, Tensor dy, down, across, allocate):
+        super().__init__(x, dy, down, across, allocate)
         self.inputs = min(x.pitch, <Index>GRADIENT_CHANNELS // 2)
         self.outputs = min(dy.pitch, <Index>GRADIENT_CHANNELS)
         self.source_plane = plane_size(GRADIENT_TILES * self.inputs)
@@ -201,7 +290,7 @@ cdef class WinogradWeightGradient(Tiled):
         self.channel_rows = offsets(self.inputs, 1)
         self.tile_steps = offsets(GRADIENT_TILES, self.inputs)
         self.product_rows = offsets(self.inputs, self.outputs)
-        self.sums = Tensor(0, dy.channels, kernel * kernel * x.channels, 1, dy.pitch)
+        self.sums = Tensor(0, dy.channels, (7 - self.side) ** 2 * x.channels, 1, dy.pitch)
         sets = affordable_sums(self.sums.size, x.count * self.tiles, 64)
         self.grain = ceil_div(x.count, sets)
         self.max_parts = max(1, sets // x.count)
@@ -255,14 +344,18 @@ cdef inline void gather_weights(WinogradWeightGradient op, int kernel, const Job
                                 Span outputs) noexcept nogil:
     cdef Index pitch = op.sums.pitch, tap_step = op.source.channels * pitch, row, v
     cdef real* sums
-    cdef vec dg[25]
-    cdef int tap
+    cdef vec half[5 * 6]
+    cdef vec dg[5]
+    cdef int i, j
     for row in range(rows):
         for v in range((outputs.stop - outputs.start) // LANES):
-            gather(products + row * op.outputs + v * LANES, op.product_plane, kernel, dg)
-            sums = sums_at(op.sums, job) + (first + row) * pitch + outputs.start + v * LANES
-            for tap in range(kernel * kernel):
-                if not job.fresh:
-                    dg[tap] = dg[tap] + load(sums)
-                store(sums, dg[tap])
-                sums = opaque(sums + tap_step)
+            gather_rows(products + row * op.outputs + v * LANES, op.product_plane, kernel, half)
+            for j in range(kernel):
+                gather_column(half, j, kernel, dg)
+                sums = (sums_at(op.sums, job) + (first + row) * pitch + outputs.start + v * LANES
+                        + j * tap_step)
+                for i in range(kernel):
+                    if not job.fresh:
+                        dg[i] = dg[i] + load(sums)
+                    store(sums, dg[i])
+                    sums = opaque(sums + kernel * tap_step)

@@ -7,7 +7,7 @@ from cnn.arguments import Shape
 from cnn.layers.activation import ReLU
 from cnn.layers.base import Layer
 from cnn.layers.conv import Conv2d
-from cnn.layers.linear import Linear
+from cnn.layers.linear import Flatten, Linear
 from cnn.layers.norm import BatchNorm
 from cnn.layers.pooling import MaxPool2d
 from cnn.plan.builder import Plan, Value
@@ -92,15 +92,22 @@ def _lower_in_order(plan: Plan, x: Value, name: str, layer: Layer) -> Value:
         if isinstance(this, ReLU) and pooling:
             todo[i], todo[i + 1] = todo[i + 1], todo[i]
 
+    def peek() -> Layer | None:
+        return todo[0][1] if todo else None
+
     def take(kind: type) -> Any:
-        return todo.pop(0)[1] if todo and isinstance(todo[0][1], kind) else None
+        return todo.pop(0)[1] if isinstance(peek(), kind) else None
 
     while todo:
         name, layer = todo.pop(0)
+        flattening = isinstance(layer, Flatten)
+        if flattening and isinstance(reader := peek(), Linear) and reader._reads_image(plan, x):
+            continue
         plan.name = f"{name} {type(layer).__name__}".strip()
         if isinstance(layer, Conv2d):
             norm = None if plan.training else take(BatchNorm)
-            x = layer._lower(plan, x, take(ReLU) is not None, norm)
+            pool = take(MaxPool2d) if layer._can_pool(peek(), x.shape) else None
+            x = layer._lower(plan, x, take(ReLU) is not None, norm, pool)
         elif isinstance(layer, Linear | BatchNorm | MaxPool2d):
             x = layer._lower(plan, x, take(ReLU) is not None)
         elif isinstance(layer, Residual):

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 from cnn.arguments import Pair, Shape, Size, choice, flag, optional_size, pair, whole_number
 from cnn.arrays import Array
 from cnn.layers.compiled import INITIALISATIONS, Compiled, draw_weight_and_bias
-from cnn.layers.conv_passes import Axis, Passes
+from cnn.layers.conv_geometry import Axis
+from cnn.layers.conv_passes import Passes
 from cnn.layers.norm import BatchNorm
+from cnn.layers.pooling import Halving, MaxPool2d
 from cnn.parameter import Parameter
 from cnn.plan.builder import Plan, Value
 
@@ -98,26 +100,40 @@ class Conv2d(Compiled):
         # Channels are splat one by one, so a few of them need no padding to a whole vector.
         return plan.value(shape, needs_gradient, padded=self.groups > 1 or shape[0] >= 8)
 
+    def _can_pool(self, layer: object, shape: Shape) -> bool:
+        """Whether it can do the work of `layer` too, on an input of `shape`."""
+        halving = isinstance(layer, MaxPool2d) and layer._halves(self.output_shape(shape))
+        return halving and self.groups == 1
+
     def _lower(
-        self, plan: Plan, x: Value, relu: bool = False, norm: BatchNorm | None = None
+        self,
+        plan: Plan,
+        x: Value,
+        relu: bool = False,
+        norm: BatchNorm | None = None,
+        pool: MaxPool2d | None = None,
     ) -> Value:
+        """Also does the work of the layers after it, in the order `norm`, `pool`, `relu`."""
         weight, bias, scale = self._parameters["weight"], self._storage("bias"), None
         if norm is not None:
             scale, bias = norm._fold(plan, bias)
-        y = plan.value(self.output_shape(x.shape), x.needs_gradient or not self.frozen)
+        shape, needs_gradient = self.output_shape(x.shape), x.needs_gradient or not self.frozen
+        y = plan.value(shape if pool is None else pool.output_shape(shape), needs_gradient)
         axes = self._axis(0, x.height), self._axis(1, x.width)
-        passes = Passes(plan, weight, axes, self.groups, self.flops(x.shape))
+        halving = None if pool is None else Halving(plan, pool, shape, y)
+        passes = Passes(plan, weight, axes, self.groups, self.flops(x.shape), halving)
         passes.forward(x, y, scale, bias, relu)
 
         def add_backward(dy: Value) -> None:
             if not self.frozen:
                 passes.weight_gradient(plan.recall(x), dy)
                 if "bias" in self._names:
-                    plan.add_sums(plan.kernels.BiasGradient(dy), self._parameters["bias"], "dbias")
+                    op = plan.kernels.BiasGradient(dy, halving and halving.winners)
+                    plan.add_sums(op, self._parameters["bias"], "dbias")
             if x.needs_gradient:
                 dx = plan.value(x.shape)
                 passes.input_gradient(dy, dx)
                 plan.send(x, dx)
 
-        plan.on_backward(y, add_backward, relu=relu)
+        plan.on_backward(y, add_backward, relu=relu and pool is None)
         return y

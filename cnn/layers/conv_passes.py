@@ -2,140 +2,120 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cnn.arrays import Array
+from cnn.layers.conv_costs import Costs
+from cnn.layers.conv_geometry import Axis, Walk
+from cnn.layers.pooling import Halving
 from cnn.parameter import Parameter
 from cnn.plan.builder import Plan, Value
 
 
-@dataclass(frozen=True)
-class Walk:
-    """Position i of `count` reads at i * step + each offset, and writes at first + i * stride."""
+class Ending(NamedTuple):
+    """What the forward pass does to each sum."""
 
-    count: int
-    step: int
-    taps: Sequence[int]
-    offsets: Sequence[int]
-    first: int = 0
-    stride: int = 1
-
-
-class Axis(NamedTuple):
-    """The height or the width of a convolution. `before` is the padding at the top or left."""
-
-    inputs: int
-    outputs: int
-    kernel: int
-    stride: int
-    dilation: int
-    before: int
-
-    def forward(self) -> Walk:
-        taps = range(self.kernel)
-        return Walk(
-            self.outputs, self.stride, taps, [t * self.dilation - self.before for t in taps]
-        )
-
-    def backward(self) -> Iterator[Walk]:
-        """Inputs that are `stride` apart meet the same taps, so each such set is one walk."""
-        for first in range(min(self.stride, self.inputs)):
-            back = {tap: first + self.before - tap * self.dilation for tap in range(self.kernel)}
-            taps = [tap for tap in reversed(back) if back[tap] % self.stride == 0]
-            offsets = [back[tap] // self.stride for tap in taps]
-            count = len(range(first, self.inputs, self.stride))
-            yield Walk(count, 1, taps, offsets, first, self.stride)
+    scale: Array | None
+    bias: Array | None
+    relu: bool
 
 
 @dataclass
 class Passes:
+    """With a `pool`, y and dy are those of the 2×2 max-pool after the convolution."""
+
     plan: Plan
     weight: Parameter
     axes: tuple[Axis, Axis]
     groups: int
     flops: int
+    pool: Halving | None = None
 
     @property
     def depthwise(self) -> bool:
         return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
 
     @property
-    def _is_plain(self) -> bool:
-        return self.groups == 1 and all(a.stride == a.dilation == 1 for a in self.axes)
-
-    @property
-    def _taps_count(self) -> int:
-        return math.prod(self.weight.shape[2:])
+    def _costs(self) -> Costs:
+        return Costs(self.plan, self.axes, self.groups)
 
     def forward(
         self, x: Value, y: Value, scale: Array | None, bias: Array | None, relu: bool
     ) -> None:
-        bias = self.plan.zeros(y.pitch) if bias is None else bias
-        down, across = (axis.forward() for axis in self.axes)
-        self._correlate(x, y, down, across, scale, bias, relu)
+        down, across = (axis.paired() if self.pool else axis.forward() for axis in self.axes)
+        self._correlate(x, y, down, across, Ending(scale, bias, relu))
 
     def input_gradient(self, dy: Value, dx: Value) -> None:
-        strides = self.axes[0].stride * self.axes[1].stride
-        if self._scatter_cycles(dy, dx) < min(
-            self._winograd_cycles(dy, dx), self._direct_cycles(dy, dx) / strides
-        ):
+        plan, kernels = self.plan, self.plan.kernels
+        if self.pool and self._costs.winners_pay_for_input(self.pool.image, dx):
+            weights = kernels.BorderWeights(self.weight.storage, dy.channels, plan.zeros)
+            plan.add_setup(weights, "pack", packing=True)
+            walks = [axis.paired() for axis in self.axes]
+            op = kernels.WinnersInputGradient(dy, dx, *walks, self.pool.winners, weights)
+            plan.add(op, "dx (winners)", self.flops)
+            return
+        dy = self.pool.unpool(dy) if self.pool else dy
+        if self._costs.scatter_pays(dy, dx):
             matrix = self.weight.storage.reshape(1, -1, self.weight.storage.shape[-1])
-            packed = pack_transposed(self.plan, matrix, dy.channels)
+            packed = pack_transposed(plan, matrix, dy.channels)
             walks = [axis.forward() for axis in self.axes]
-            op = self.plan.kernels.ScatterGradient(dy, dx, *walks, packed)
-            self.plan.add(op, "dx (scattered)", self.flops)
+            plan.add(kernels.ScatterGradient(dy, dx, *walks, packed), "dx (scattered)", self.flops)
             return
         for down, across in itertools.product(*(axis.backward() for axis in self.axes)):
-            self._correlate(dy, dx, down, across)
+            self._correlate(dy, dx, down, across, None)
 
     def weight_gradient(self, x: Value, dy: Value) -> None:
-        plan, kernels = self.plan, self.plan.kernels
-        down, across = (axis.forward() for axis in self.axes)
+        plan, kernels, costs, pool = self.plan, self.plan.kernels, self._costs, self.pool
+        y, walks = pool.image if pool else dy, [axis.forward() for axis in self.axes]
+        unpooled = pool.unpool if pool else lambda dy: dy
+        method, adder = "", None
         if self.depthwise:
-            op = kernels.DepthwiseWeightGradient(x, dy, down, across)
-            plan.add_sums(op, self.weight, "dweight", self.flops)
-            return
-        if self._winograd_pays(x, dy):
-            op = kernels.WinogradWeightGradient(x, dy, *_patch(down, across), plan.zeros)
-            plan.add_sums(op, self.weight, "dweight (Winograd)", self.flops)
-            return
-        kernel = (
-            kernels.StripWeightGradient if self._strips_pay(x, dy) else kernels.ConvWeightGradient
-        )
-        plan.add_sums(kernel(x, dy, down, across, self.groups), self.weight, "dweight", self.flops)
+            op = kernels.DepthwiseWeightGradient(x, dy, *walks)
+        elif pool and costs.winners_pay_for_weights(x, y):
+            walks = [axis.paired() for axis in self.axes]
+            op = kernels.WinnersWeightGradient(x, dy, *walks, pool.winners)
+            method, adder = " (winners)", partial(kernels.AddWinnersSums, x=x)
+        elif costs.winograd_pays(x, y):
+            op = kernels.WinogradWeightGradient(x, unpooled(dy), *walks, plan.zeros)
+            method = " (Winograd)"
+        elif not costs.strips_pay(x, y):
+            op = kernels.ConvWeightGradient(x, unpooled(dy), *walks, self.groups)
+        elif pool and y.height % 2 == y.width % 2 == 0:
+            op = kernels.StripWeightGradient(x, dy, *walks, pool.winners)
+        else:
+            op = kernels.StripWeightGradient(x, unpooled(dy), *walks, None)
+        plan.add_sums(op, self.weight, "dweight" + method, self.flops, adder)
 
     def _correlate(
-        self,
-        source: Value,
-        target: Value,
-        down: Walk,
-        across: Walk,
-        scale: Array | None = None,
-        bias: Array | None = None,
-        relu: bool = False,
+        self, source: Value, target: Value, down: Walk, across: Walk, ending: Ending | None
     ) -> None:
-        """The forward pass or, without a bias, one walk of dx."""
-        plan, kernels, backward = self.plan, self.plan.kernels, bias is None
-        flops = self.flops * len(down.taps) * len(across.taps) / self._taps_count
-        if winograd := self._winograd_pays(source, target):
+        """The forward pass or, without an `ending`, one walk of dx."""
+        plan, kernels, backward = self.plan, self.plan.kernels, ending is None
+        scale, bias, relu = ending or Ending(None, None, relu=False)
+        pool = None if backward else self.pool
+        fused = relu, pool is not None, pool and pool.winners
+        y = plan.value((target.channels, down.count, across.count)) if pool else target
+        if winograd := self._costs.winograd_pays(source, y):
             packed = self._pack(kernels.WinogradWeights, down, across, backward, scale)
+            bias = plan.zeros(y.pitch) if bias is None and not backward else bias
             op = kernels.WinogradCorrelate(
-                source, target, *_patch(down, across), packed, bias, relu, plan.zeros
+                source, target, down, across, packed, bias, *fused, plan.zeros
             )
         elif self.depthwise:
             weights = self.axes[1].kernel, _by_tap(self.weight.storage), scale, bias
             op = kernels.DepthwiseCorrelate(source, target, down, across, *weights, relu)
         else:
-            kernel = (
-                kernels.StripCorrelate if self._strips_pay(source, target) else kernels.Correlate
-            )
+            strips = self._costs.strips_pay(source, y)
+            kernel = kernels.StripCorrelate if strips else kernels.Correlate
             packed = self._pack(kernels.PackWeights, down, across, backward, scale)
-            op = kernel(source, target, down, across, self.groups, packed, bias, relu)
-        plan.add(op, ("dx " * backward + "(Winograd)" * winograd).strip(), flops)
+            op = kernel(source, target, down, across, self.groups, packed, bias, *fused)
+        share = len(down.taps) * len(across.taps) / math.prod(self.weight.shape[2:])
+        what = "dx " * backward + "and pool " * (pool is not None) + "(Winograd)" * winograd
+        plan.add(op, what.strip(), self.flops * share)
 
     def _pack(
         self, packer: Any, down: Walk, across: Walk, backward: bool, scale: Array | None
@@ -155,48 +135,6 @@ class Passes:
         packed: Array = op.packed
         return packed
 
-    # Estimates of each method's cycles for one sample, fitted to measurements.
-
-    def _winograd_pays(self, source: Value, target: Value) -> bool:
-        return self._winograd_cycles(source, target) < self._direct_cycles(source, target)
-
-    def _strips_pay(self, source: Value, target: Value) -> bool:
-        return self._strip_cycles(source, target) < self._tile_cycles(source, target)
-
-    def _direct_cycles(self, source: Value, target: Value) -> float:
-        return min(self._strip_cycles(source, target), self._tile_cycles(source, target))
-
-    def _tile_cycles(self, source: Value, target: Value) -> float:
-        vectors, depth = target.pitch // self.plan.lanes, self._taps_count * source.channels
-        per_pixel = (depth + 4) * (0.53 * vectors + 0.25 * (vectors % 2))
-        return target.height * target.width * per_pixel
-
-    def _strip_cycles(self, source: Value, target: Value) -> float:
-        length = int(self.plan.kernels.strip_length(target.width))
-        narrow = target.pitch == self.plan.lanes and self.axes[1].kernel in (3, 5)
-        if not (length and narrow and self._is_plain):
-            return math.inf
-        depth = self._taps_count * source.channels
-        return target.height * -(-target.width // length) * length * (depth + 2) * 0.64
-
-    def _scatter_cycles(self, dy: Value, dx: Value) -> float:
-        if self.groups > 1:
-            return math.inf
-        lanes, taps = self.plan.lanes, self._taps_count
-        product = -(-taps * dx.channels // lanes) * (0.55 * dy.channels + 2)
-        return dy.height * dy.width * (product + 2 * taps * dx.pitch / lanes) + dx.size / lanes
-
-    def _winograd_cycles(self, source: Value, target: Value) -> float:
-        kernel, lanes = self.axes[0].kernel, self.plan.lanes
-        square = kernel in (3, 5) and kernel == self.axes[1].kernel
-        if not square or not self._is_plain or source.pitch % lanes:
-            return math.inf
-        inputs, outputs, side = source.pitch // lanes, target.pitch // lanes, 7 - kernel
-        products = source.channels * outputs * (1 if outputs > 1 else 1.4)
-        per_tile = 20 * products + 140 * inputs + (90 + 20 * side) * outputs + 150
-        tiles = -(-target.height // side) * -(-target.width // side)
-        return tiles * per_tile + 120 * products / self.plan.batch  # its weights are 4× as many
-
 
 def pack_transposed(plan: Plan, matrix: Array, depth: int) -> Array:
     """The first `depth` columns of matrix[0], as the rows of a Product's B."""
@@ -208,8 +146,3 @@ def pack_transposed(plan: Plan, matrix: Array, depth: int) -> Array:
 
 def _by_tap(storage: Array) -> Array:
     return storage.reshape(-1, *storage.shape[2:])
-
-
-def _patch(down: Walk, across: Walk) -> tuple[int, int, int]:
-    """The kernel size, and the padding at the top and left."""
-    return len(down.taps), -down.offsets[0], -across.offsets[0]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from cnn.arguments import Shape, choice, flag, optional_size, whole_number
 from cnn.arrays import Array
 from cnn.layers.compiled import INITIALISATIONS, Compiled, draw_weight_and_bias
-from cnn.layers.conv_passes import Walk, pack_transposed
+from cnn.layers.conv_geometry import Walk
+from cnn.layers.conv_passes import pack_transposed
 from cnn.parameter import Parameter
 from cnn.plan.builder import Plan, Value
 
@@ -45,30 +46,41 @@ class Linear(Compiled):
         shape = arrays["weight"].shape if "weight" in arrays else ()
         return shape[1] if len(shape) == 2 and shape[1] else None
 
+    def _reads_image(self, plan: Plan, x: Value) -> bool:
+        """Whether putting the weights in the image's order is less work than flattening it."""
+        most_outputs = plan.batch // 4 if plan.training else 32
+        return len(x.shape) > 1 and x.channels == x.pitch and self.out_features <= most_outputs
+
     def _lower(self, plan: Plan, x: Value, relu: bool = False) -> Value:
-        kernels, weight, flops = plan.kernels, self._parameters["weight"], self.flops(x.shape)
+        """`x` is an image where `_reads_image` has made the Flatten before needless."""
+        kernels, weight = plan.kernels, self._parameters["weight"]
+        flops, flat = self.flops((math.prod(x.shape),)), len(x.shape) == 1
         y = plan.value((self.out_features,), x.needs_gradient or not self.frozen)
-        bias = self._storage("bias")
-        if not plan.training and plan.batch >= 64 and y.channels >= 32 and x.channels <= 2048:
+        matrix, bias = weight.storage if flat else weight.zeros(), self._storage("bias")
+        if not flat:
+            plan.add_setup(kernels.ReorderWeights(weight.storage, matrix, x, False), "pack")
+        packing = flat and not plan.training and plan.batch >= 64
+        if packing and y.channels >= 32 and x.channels <= 2048:
             # Weights that stay put repay packing, which lets a 1×1 convolution do the work.
-            packed, once = (
-                pack_transposed(plan, weight.storage[None], x.channels),
-                Walk(1, 1, [0], [0]),
-            )
+            packed, once = pack_transposed(plan, matrix[None], x.channels), Walk(1, 1, [0], [0])
             op = kernels.Correlate(x, y, once, once, 1, packed, bias, relu)
         else:
-            op = kernels.LinearForward(x, y, weight.storage, bias, relu)
+            op = kernels.LinearForward(x, y, matrix, bias, relu)
         plan.add(op, "", flops)
 
         def add_backward(dy: Value) -> None:
             if not self.frozen:
-                op = kernels.LinearWeightGradient(x, dy, plan.gradient_of(weight))
-                plan.add_last(op, "dweight", flops)
+                gradient = plan.gradient_of(weight)
+                reordered = gradient if flat else weight.zeros()
+                plan.add_last(kernels.LinearWeightGradient(x, dy, reordered), "dweight", flops)
+                if not flat:
+                    unpack = kernels.ReorderWeights(gradient, reordered, x, True)
+                    plan.add_last(unpack, "dweight", after=True)
                 if "bias" in self._names:
                     plan.add_sums(kernels.BiasGradient(dy), self._parameters["bias"], "dbias")
             if x.needs_gradient:
                 dx = plan.value(x.shape)
-                plan.add(kernels.LinearBackward(dy, dx, weight.storage), "dx", flops)
+                plan.add(kernels.LinearBackward(dy, dx, matrix), "dx", flops)
                 plan.send(x, dx)
 
         plan.on_backward(y, add_backward, relu=relu)

@@ -1,6 +1,7 @@
 """Pooling layers. Each works out its windows here, and one kernel applies them."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -26,23 +27,30 @@ class Pool(Compiled):
         self._check_input(shape, "channels", "height", "width")
         return shape[0], self._count(0, shape[1]), self._count(1, shape[2])
 
+    def _tables(self, shape: Shape) -> list[Array]:
+        return [
+            np.stack(np.broadcast_arrays(*self._windows(axis, size)), axis=1).astype(np.intp)
+            for axis, size in enumerate(shape[1:])
+        ]
+
     def _lower(self, plan: Plan, x: Value, relu: bool = False) -> Value:
         y = plan.value(self.output_shape(x.shape), x.needs_gradient)
-        tables = [
-            np.stack(np.broadcast_arrays(*self._windows(axis, size)), axis=1).astype(np.intp)
-            for axis, size in enumerate(x.shape[1:])
-        ]
         winners = plan.value(y.shape) if self._takes_largest and y.needs_gradient else None
         kernel = plan.kernels.MaxPoolForward if self._takes_largest else plan.kernels.AvgPoolForward
-        plan.add(kernel(x, y, *tables, winners, relu))
+        plan.add(kernel(x, y, *self._tables(x.shape), winners, relu))
 
         def add_backward(dy: Value) -> None:
-            dx = plan.value(x.shape)
-            plan.add(plan.kernels.PoolBackward(dx, dy, *tables, winners), "dx")
-            plan.send(x, dx)
+            plan.send(x, self._unpool(plan, x.shape, winners, "dx", dy))
 
         plan.on_backward(y, add_backward)
         return y
+
+    def _unpool(
+        self, plan: Plan, shape: Shape, winners: Value | None, what: str, dy: Value
+    ) -> Value:
+        dx = plan.value(shape)
+        plan.add(plan.kernels.PoolBackward(dx, dy, *self._tables(shape), winners), what)
+        return dx
 
 
 class SlidingPool(Pool):
@@ -105,6 +113,22 @@ class MaxPool2d(SlidingPool):
             raise ValueError("return_indices=True is not supported: a layer has one output")
         if self.kernel_size[0] * self.kernel_size[1] > 2**24:  # places are counted in float32
             raise ValueError(f"kernel_size {kernel_size} covers more than 2^24 pixels")
+
+    def _halves(self, shape: Shape) -> bool:
+        """Whether every window is a whole 2×2 square, side by side with the next."""
+        plain = self.kernel_size == self.stride == (2, 2) and self.dilation == (1, 1)
+        ragged = self.ceil_mode and any(size % 2 for size in shape[1:])
+        return plain and self.padding == (0, 0) and not ragged
+
+
+class Halving:
+    """A 2×2 max-pool that a convolution does as it goes, from `shape` to `y`."""
+
+    def __init__(self, plan: Plan, layer: MaxPool2d, shape: Shape, y: Value) -> None:
+        self.image = plan.value(shape)  # for its sizes alone: it is never stored
+        self.winners = plan.value(y.shape) if y.needs_gradient else None
+        # Both gradients may need the dy of the whole image, which is made once.
+        self.unpool = cache(partial(layer._unpool, plan, shape, self.winners, "unpool"))
 
 
 class AvgPool2d(SlidingPool):

@@ -41,9 +41,10 @@ class Plan:
         self.changed: list[Parameter] = []  # those that running the plan writes
         self.setup = [Step([]), Step([])]  # what depends on the weights alone: tables, then packing
         self.steps: list[Step] = []
-        self.last: list[Op] = []  # independent operations that end the backward pass
+        self.last = [Step([]), Step([])]  # what ends the backward pass: gradients, then unpacking
         self.bytes = 0
         self._tape: list[tuple[str, Value, Callable[[Value], None]]] = []
+        self._transferred: list[Value] = []
         self._gradients: dict[Value, Value] = {}
         self.remakes: dict[Value, Callable[[], Value]] = {}  # cheaper than keeping the value
 
@@ -68,14 +69,17 @@ class Plan:
     def add_setup(self, op: Op, what: str, *, packing: bool = False) -> None:
         self.setup[packing].ops.append(self.named(op, what))
 
-    def add_last(self, op: Op, what: str, flops: float = 0) -> None:
-        self.last.append(self.named(op, what, flops))
+    def add_last(self, op: Op, what: str, flops: float = 0, *, after: bool = False) -> None:
+        self.last[after].ops.append(self.named(op, what, flops))
 
-    def add_sums(self, op: Op, parameter: Parameter, what: str, flops: float = 0) -> None:
-        """Adds `op`, whose partial sums add up to the gradient of `parameter`."""
+    def add_sums(
+        self, op: Op, parameter: Parameter, what: str, flops: float = 0, adder: Any = None
+    ) -> None:
+        """Adds `op`, whose partial sums `adder` adds up to the gradient of `parameter`."""
         self.add(op, what, flops, can_wait=True)
         gradient = self.gradient_of(parameter)
-        self.add_last(self.kernels.AddSums(op.sums, gradient.reshape(-1, gradient.shape[-1])), what)
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        self.add_last((adder or self.kernels.AddSums)(op.sums, rows), what)
 
     def gradient_of(self, parameter: Parameter) -> Array:
         self.learned.append(parameter)
@@ -93,6 +97,7 @@ class Plan:
         image = value if shape is None or shape == value.shape else self.value(shape)
         self.name = "copy out" if outward else "copy in"
         self.add(self.kernels.Transfer(value, image, port, outward))
+        self._transferred.append(value)
 
     def pointwise(
         self, kind: int, a: Value, b: Value, what: str, *, backward: bool = False, slope: float = 0
@@ -131,13 +136,16 @@ class Plan:
 
     def take_steps(self) -> list[Step]:
         """All that was added since the last call."""
-        steps = [*self.steps, Step(self.last)]
-        self.steps, self.last = [], []
+        steps = [*self.steps, *self.last]
+        self.steps, self.last = [], [Step([]), Step([])]
         return steps
 
     def compile(self, *sections: list[Step]) -> list[Program]:
         """One program for each section. They share memory, and must run in order."""
         staged = [schedule(steps, self.batch) for steps in sections]
+        for value in self._transferred:
+            once = self._transferred.count(value) == 1
+            value.borrowable = once and memory.can_borrow(value, staged)
         threads = min(runtime.max_threads, MAX_PIECES)
         self.bytes = memory.bind_tensors(staged, self.dtype.itemsize, threads)
         return [Program(stages, self.batch, threads) for stages in staged]

@@ -6,7 +6,7 @@ import numpy as np
 
 from cnn.arrays import CACHE_LINE, Array, allocate
 from cnn.plan.schedule import Stage
-from cnn_ext.engine import Tensor
+from cnn_ext.engine import PythonOp, Tensor
 
 
 @dataclass
@@ -28,6 +28,21 @@ def bind_tensors(sections: list[list[Stage]], itemsize: int, threads: int) -> in
         need.size = (-(-need.count * need.tensor.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE
     shared, local = ([need for need in needs if need.local is kind] for kind in (False, True))
     return place(shared, 1) + place(local, threads)
+
+
+def can_borrow(tensor: Tensor, sections: list[list[Stage]]) -> bool:
+    """Whether the caller's array could stand in. It has no room to spare, and lasts one call."""
+    users = [
+        (section, op)
+        for section, stages in enumerate(sections)
+        for stage in stages
+        for op in stage.ops
+        if tensor in op.tensors
+    ]
+    return tensor.channels == tensor.pitch and all(
+        section == users[0][0] and op.overread is not tensor and not isinstance(op, PythonOp)
+        for section, op in users
+    )
 
 
 def _find_needs(sections: list[list[Stage]]) -> list[Need]:

@@ -112,6 +112,13 @@ def test_one_value_that_is_not_finite(both, layer, value, where):
         # Whether inf - inf arises in its sums depends on how they are arranged.
         for results in (actual, expected):
             results |= {key: np.where(np.isfinite(a), a, np.nan) for key, a in results.items()}
+    if "Conv2d" in repr(layer) and "MaxPool2d" in repr(layer):
+        # Its gradients work on a whole window's patch at once, and may spread it that far.
+        for key in ("dx", "0.weight"):
+            spoilt = ~np.isfinite(actual[key])
+            assert spoilt[~np.isfinite(expected[key])].all()
+            assert spoilt.sum() <= 16 / 9 * np.sum(~np.isfinite(expected[key]))
+            actual[key][spoilt] = expected[key][spoilt]
     assert_all_close(actual, expected, floor=10)
 
 

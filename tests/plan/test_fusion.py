@@ -5,8 +5,9 @@ import copy
 import numpy as np
 import pytest
 from hypothesis import given
+from support import reference
 from support.checks import SPLITS, assert_all_close, assert_close, assert_same_bits, passes, split
-from support.table import cases, networks
+from support.table import cases, make_case, networks
 
 import cnn
 from cnn.step import Stepper
@@ -101,3 +102,15 @@ def test_backward_may_run_twice(case, how):
         model.backward(np.full_like(dy, np.nan))
         model(x[:1])
         assert_same_bits({"dx": model.backward(dy)} | model.grads, first)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("shape", [(40, 16, 3, 5), (13, 32, 9, 9), (12, 16, 1, 1)])
+def test_a_small_linear_layer_reads_the_image_as_it_lies(kernel_set, shape, frozen):
+    layers = cnn.Tanh(), cnn.Flatten(), cnn.Linear(None, 3)
+    model, x, dy = make_case(cnn.Sequential(*layers), shape)
+    model.frozen = frozen
+    assert "Flatten" not in str(cnn.profile(model, x, seconds=0))
+    for _ in range(2):
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), floor=1)
+        model[2].weight = model[2].weight[::-1]

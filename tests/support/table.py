@@ -2,7 +2,7 @@
 
 The sizes lie on both sides of the kernels' edges: vectors of 4, 8 and 16 lanes; panels of 8, 16 and
 64 columns; tiles of 3, 4, 6 and 9 rows; Winograd's tiles of 2 and 4, blocks of 32 and 64;
-strips of 7 to 9 pixels; dot products in runs of 1024 inputs and 66 samples; gathered panels from
+strips of 6 to 10 pixels; dot products in runs of 1024 inputs and 66 samples; gathered panels from
 24 rows and 256 deep.
 """
 

@@ -1,0 +1,92 @@
+"""Arrays that lie as the kernels' tensors do are used in place, with the same results."""
+
+import copy
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.checks import SPLITS, assert_same_bits, passes, split
+from support.table import LAYERS, cases, make_case
+
+import cnn
+from cnn.plan.sessions import Inference
+
+pytestmark = pytest.mark.kernels
+
+
+def channels_last(array):
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
+
+
+def scattered(array):
+    """The same values, in a layout that no tensor has."""
+    return np.repeat(array, 2, axis=0)[::2] if len(array) > 1 else array.astype(np.float64)[::-1]
+
+
+def before_a_hole(array):
+    """A read-only, channels-last copy that ends where readable memory does."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    pixels = np.moveaxis(array, 1, -1)
+    result = memory[size - array.nbytes : size].view(array.dtype).reshape(pixels.shape)
+    result[...] = pixels
+    for start, length, access in (0, size, mmap.PROT_READ), (size, mmap.PAGESIZE, 0):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(length), access) == 0
+    return np.moveaxis(result, -1, 1)
+
+
+def assert_layout_changes_nothing(layer, x, dy):
+    expected = passes(copy.deepcopy(layer), scattered(x), scattered(dy))
+    assert_same_bits(passes(layer, before_a_hole(x), before_a_hole(dy)), expected)
+
+
+@given(data=st.data(), how=SPLITS)
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "dropout"])
+def test_the_layout_changes_no_bit_and_nothing_outside_is_touched(name, data, how):
+    with split(*how):
+        assert_layout_changes_nothing(*data.draw(cases(LAYERS[name], largest=4000)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(cnn.Conv2d(16, 16, 3, groups=8), (2, 16, 5, 5)), (cnn.Linear(1040, 16), (3, 1040))],
+    ids=repr,
+)
+def test_kernels_that_read_whole_vectors_get_a_copy(kernel_set, layer, shape):
+    layer, x, dy = make_case(copy.deepcopy(layer), shape)
+    assert_layout_changes_nothing(layer, x, dy)
+    session = Inference(layer, len(x), shape[1:])
+    assert all(op.overread is None or not op.overread.borrowable for op in session.program.ops)
+
+
+def test_a_step_reads_nothing_past_its_batch(kernel_set):
+    layers = cnn.Conv2d(1, 6, 5), cnn.MaxPool2d(2), cnn.Flatten()
+    model, x, _ = make_case(cnn.Sequential(*layers), (4, 1, 12, 12))
+    twin, labels = copy.deepcopy(model), np.arange(4)
+    cnn.Trainer(model, cnn.SGD(lr=1)).step(before_a_hole(x), labels)
+    cnn.Trainer(twin, cnn.SGD(lr=1)).step(scattered(x), labels)
+    assert_same_bits(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("layer", [cnn.Tanh(), cnn.GELU(), cnn.BatchNorm2d(16)], ids=repr)
+def test_backward_does_not_see_later_changes_to_x_or_y(kernel_set, layer):
+    layer, x, dy = make_case(copy.deepcopy(layer), (2, 16, 3, 4))
+    x = channels_last(x)
+    y = layer.forward(x)
+    expected = layer.backward(dy)
+    x[...] = y[...] = np.nan
+    np.testing.assert_array_equal(layer.backward(dy), expected)
+
+
+def test_a_matching_array_is_not_copied(kernel_set):
+    session = Inference(cnn.Sequential(cnn.ReLU()), 2, (16,))
+    inner = session.program.ops[0].tensors[0]
+    x, y = np.ones((2, 16), np.float32), np.empty((2, 16), np.float32)
+    session.program.run(2, x, y)
+    assert np.isnan(inner.view(2, x.dtype)).all()
+    session.program.run(2, scattered(x), y)
+    assert (inner.view(2, x.dtype)[0] == 1).all()
