@@ -3,10 +3,11 @@
 from libc.string cimport memcpy
 
 from cnn_ext.engine cimport Index, Job, Op, Port, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport LANES, at, claim, interleave, load, opaque, real, store, vec
+from cnn_ext.simd cimport LANES, at, claim, fetch, interleave, load, opaque, real, store, vec
 
 cdef enum:
     SHORT_RUN = 256  # reals that are not worth a call to the C library
+    FAR_REALS = 16384  # a matrix this large is unlikely to be in the nearer caches
 
 # Where a matrix lies: element (i, j) is at data[i * i_step + j * j_step].
 cdef struct Grid:
@@ -56,6 +57,18 @@ cdef inline void transpose_square(const real* source, Index source_step, real* t
             target = opaque(target + target_step)
 
 
+cdef inline void look_ahead(const real* source, Index source_step, real* target, Index target_step,
+                            bint down) noexcept nogil:
+    """Ask for this square of the next patch. The processor cannot follow so many rows itself."""
+    cdef int i
+    source += 8 * LANES * (source_step if down else 1)
+    target += 8 * LANES * (1 if down else target_step)
+    for i in range(LANES):
+        fetch(source)
+        claim(target)
+        source, target = opaque(source + source_step), opaque(target + target_step)
+
+
 cdef void transpose(const real* source, Index source_step, real* target, Index target_step,
                     Index rows, Index columns) noexcept nogil:
     """target[j][i] = source[i][j], in whole vectors. Edge squares overlap."""
@@ -68,6 +81,9 @@ cdef void transpose(const real* source, Index source_step, real* target, Index t
                 i = max(min(a * LANES, rows - LANES), 0)
                 for b in range(first_column, min(first_column + 8, across)):
                     j = max(min(b * LANES, columns - LANES), 0)
+                    if rows * columns >= FAR_REALS:
+                        look_ahead(source + i * source_step + j, source_step,
+                                   target + j * target_step + i, target_step, rows > columns)
                     if min(rows, columns) >= LANES:
                         transpose_square(source + i * source_step + j, source_step,
                                          target + j * target_step + i, target_step, LANES, LANES)

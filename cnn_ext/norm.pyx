@@ -12,7 +12,7 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Tensor
 from cnn_ext.simd cimport (
-    LANES, WIDE_LANES, at, fetch, load, load_wide, load_widened, real, relu, relu_gradient, splat,
+    LANES, WIDE_LANES, at, claim, fetch, load, load_wide, load_widened, real, relu, relu_gradient, splat,
     splat_wide, store, store_wide, sums_at, vec, vfma, wide,
 )
 
@@ -51,6 +51,7 @@ cdef class NormMoments(PixelOp):
                 origin[half] = load_wide(sums + ORIGIN * pitch + v * LANES + half * WIDE_LANES)
                 deviations[half], squares[half] = splat_wide(0), splat_wide(0)
             for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
                 for half in range(LANES // WIDE_LANES):
                     deviation = (load_widened(x + i * pitch + v * LANES + half * WIDE_LANES)
                                  - origin[half])
@@ -195,6 +196,7 @@ cdef class NormForward(NormPass):
             c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
+                claim(y + next_run(pitch, pixels, v, i))
                 value = vfma(load(x + i * pitch + v * LANES) - c.mean, c.scale, c.shift)
                 if rectify:
                     value = relu(value)
@@ -220,6 +222,8 @@ cdef class NormGradientSums(NormPass):
             c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
             dbeta, dgamma = splat(0), splat(0)
             for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
+                fetch(dy + next_run(pitch, pixels, v, i))
                 centred = load(x + i * pitch + v * LANES) - c.mean
                 gradient = load(dy + i * pitch + v * LANES)
                 if rectify:
@@ -286,6 +290,7 @@ cdef class NormBackward(NormPass):
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
                 fetch(dy + next_run(pitch, pixels, v, i))
+                claim(dx + next_run(pitch, pixels, v, i))
                 centred = load(x + i * pitch + v * LANES) - c.mean
                 gradient = load(dy + i * pitch + v * LANES)
                 if rectify:

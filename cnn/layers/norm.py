@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-REMAKE_FROM_VALUES = 2**18  # a smaller output stays in cache anyway
 
 
 def _new_table(plan: Plan, channels: int) -> Array:
@@ -84,14 +83,12 @@ class BatchNorm(Compiled):
         else:
             plan.add_setup(kernels.NormTable(*self._table_arguments(table)), "table")
 
-        def apply(what: str) -> Value:
+        def apply() -> Value:
             y = plan.value(x.shape, x.needs_gradient or learning)
-            plan.add(kernels.NormForward((x, y), table, relu), what)
+            plan.add(kernels.NormForward((x, y), table, relu))
             return y
 
-        y = apply("")
-        if x.size * plan.batch >= REMAKE_FROM_VALUES:
-            plan.remakes[y] = lambda: apply("input again")
+        y = plan.remakable(apply)
 
         def add_backward(dy: Value) -> None:
             if from_batch:
@@ -102,6 +99,7 @@ class BatchNorm(Compiled):
                 ]
                 values = plan.batch * x.height * x.width
                 plan.add(kernels.NormGradients(partial.sums, table, values, *gradients), "sums")
+                dy = plan.recall(dy) if x.needs_gradient else dy
             if x.needs_gradient:
                 dx = plan.value(x.shape)
                 plan.add(kernels.NormBackward((x, dy, dx), table, relu, from_batch), "dx")

@@ -14,6 +14,8 @@ from cnn.plan import memory
 from cnn.plan.schedule import MAX_PIECES, Step, schedule
 from cnn_ext.engine import Op, Program, PythonOp, Tensor
 
+REMAKE_FROM_VALUES = 2**18  # a smaller tensor stays in cache anyway
+
 
 class Value(Tensor):
     """A batch on its way through a plan. `shape` is that of one sample, channels first."""
@@ -46,7 +48,7 @@ class Plan:
         self._tape: list[tuple[str, Value, Callable[[Value], None]]] = []
         self._transferred: list[Value] = []
         self._gradients: dict[Value, Value] = {}
-        self.remakes: dict[Value, Callable[[], Value]] = {}  # cheaper than keeping the value
+        self._remakes: dict[Value, Callable[[], Value]] = {}
 
     def value(self, shape: Shape, needs_gradient: bool = False, *, padded: bool = True) -> Value:
         lanes = self.lanes if padded else 1
@@ -115,9 +117,19 @@ class Plan:
         if y.needs_gradient:
             self._tape.append((self.name, y, behind_relu if relu else rule))
 
+    def remakable(self, make: Callable[[], Value]) -> Value:
+        """`make()`, which is so cheap that a large result is made again rather than kept."""
+        value = make()
+        if value.size * self.batch >= REMAKE_FROM_VALUES:
+            self._remakes[value] = make
+        return value
+
     def recall(self, x: Value) -> Value:
-        """A forward value, for a backward rule. Made again, it never has to leave the cache."""
-        return self.remakes[x]() if x in self.remakes else x
+        """A value from an earlier stage. Made again, it never has to leave the cache."""
+        if x in self._remakes:
+            name, self.name = self.name, f"{self.name} input again"
+            x, self.name = self._remakes[x](), name
+        return x
 
     def send(self, x: Value, dx: Value) -> None:
         """Hands `x` a gradient. A value that is used twice gets the sum."""

@@ -70,7 +70,8 @@ class Training:
         plan, x, y = start_plan(layer, shape, training=True, input_gradient=True, dtype=dtype)
         plan.write(y, 1)
         forward = [*plan.setup, *plan.take_steps()]
-        dx = plan.add_backward(y, plan.read(plan.value(y.shape), 0), x)
+        dy = plan.remakable(lambda: plan.read(plan.value(y.shape), 0))
+        dx = plan.add_backward(y, dy, x)
         assert dx is not None
         plan.write(dx, 1, shape[1:])
         self.programs = plan.compile(forward, plan.take_steps())

@@ -11,8 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 import cnn
-from cnn.layers import norm
-from cnn.plan import schedule
+from cnn.plan import builder, schedule
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,7 +33,7 @@ def split(name="as shipped", threads=1):
         for constant, value in SCHEDULES[name].items():
             patch.setattr(schedule, constant, value)
         if name != "as shipped":
-            patch.setattr(norm, "REMAKE_FROM_VALUES", 0)
+            patch.setattr(builder, "REMAKE_FROM_VALUES", 0)
         cnn.set_num_threads(threads)
         try:
             yield
