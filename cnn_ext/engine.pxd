@@ -28,6 +28,11 @@ cdef struct Stage:
     # The share of the stage to run now: a run of its pieces, and one turn of each one's slices.
     Index first_piece, most_pieces, turn, turns
 
+# Counts of a thread's own pieces. It takes them from the front, and other threads from the back.
+cdef struct Queue:
+    Index taken, stolen
+    char apart[112]  # from the next one's cache line
+
 
 cdef class Tensor:
     cdef readonly Index count, height, width, channels, pitch, size
@@ -67,8 +72,10 @@ cdef class Program:
                           int threads) except -1
     cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
                         Index threads) noexcept nogil
-    cdef void run_pieces(self, const Stage* stage, Job job, Index groups, Span pieces,
-                         Index samples) noexcept nogil
+    cdef Index work(self, const Stage* stage, Job job, Index groups, Index pieces, Index samples,
+                    Queue* queues, Index team) noexcept nogil
+    cdef void run_piece(self, const Stage* stage, Job job, Index groups, Index piece,
+                        Index samples) noexcept nogil
 
 
 cdef int team_size() noexcept nogil

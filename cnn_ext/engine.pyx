@@ -18,7 +18,12 @@ cdef extern from "host.h" nogil:
     uint64_t enter_kernel_mode()
     void restore_mode(uint64_t mode)
 
+cdef extern from * nogil:
+    int __ATOMIC_RELAXED
+    Index __atomic_add_fetch(Index* counter, Index amount, int order)
+
 cdef enum:
+    MAX_TEAM = 32
     MAX_PORTS = 3
     CYCLES_BETWEEN_SIGNALS = 500_000_000
 
@@ -120,7 +125,7 @@ cdef class Program:
         cdef Stage* stage
         cdef Index i
         self.ops = [op for planned in stages for op in planned.ops]
-        self.capacity, self.max_threads = capacity, max_threads
+        self.capacity, self.max_threads = capacity, min(max_threads, MAX_TEAM)
         self.table = <void**>PyMem_Calloc(len(self.ops) + 1, sizeof(void*))
         self.stages = <Stage*>PyMem_Calloc(len(stages) + 1, sizeof(Stage))
         if not self.table or not self.stages:
@@ -225,58 +230,89 @@ cdef class Program:
     cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
                         Index threads) noexcept nogil:
         cdef Job job
-        cdef Index groups = min(stage.groups, samples), pieces, thread
+        cdef Queue room[MAX_TEAM]
+        cdef Queue* queues = room
+        cdef Index groups = min(stage.groups, samples), pieces, piece, thread, done
         cdef uint64_t mode
-        cdef double started = 0, first_done = 0
-        cdef double* done = &first_done
+        cdef double started = 0, alone = 0
+        cdef double* time_alone = &alone
         if threads > 1 and groups * stage.parts * stage.blocks > 1:
             started = now()
             if started < serial_until:
                 threads = 1
         job.ports, job.parts, job.blocks, job.thread = ports, stage.parts, stage.blocks, 0
-        if not stage.fixed:
-            # Every result has one author whatever the split, so one piece a thread is enough.
-            pieces = min(groups * stage.parts, threads)
-            groups = pieces if stage.parts == 1 else gcd(gcd(stage.groups, samples), pieces)
-            job.parts = pieces // groups
+        if not stage.fixed:  # every result has one author whatever the split
+            if threads == 1 or stage.parts > 1:  # fewer pieces share more of their data
+                pieces = min(groups * stage.parts, threads)
+                groups = gcd(gcd(stage.groups, samples), pieces)
+                job.parts = pieces // groups
+            else:  # as many for each thread, and no smaller than a full batch's
+                pieces = stage.groups * samples // self.capacity // threads
+                groups = min(groups, max(pieces, 1) * threads)
         pieces = min(groups * job.parts * job.blocks - stage.first_piece, stage.most_pieces)
         if threads == 1 or pieces == 1:
-            self.run_pieces(stage, job, groups, share(pieces, 0, 1), samples)
+            for piece in range(pieces):
+                self.run_piece(stage, job, groups, piece, samples)
             return
+        for thread in range(threads):
+            queues[thread].taken = queues[thread].stolen = 0
         # The team keeps its size: OpenMP ends the threads that a smaller one leaves out.
         for thread in prange(threads, num_threads=threads, schedule="static"):
             if thread < pieces:
                 mode = enter_kernel_mode()
-                self.run_pieces(stage, on_thread(job, thread), groups,
-                                share(pieces, thread, min(threads, pieces)), samples)
+                done = self.work(stage, on_thread(job, thread), groups, pieces, samples, queues,
+                                 min(threads, pieces))
                 restore_mode(mode)
                 if thread == 0:
-                    done[0] = now()
-        note_delay(started, now() - started - min(threads, pieces) * (first_done - started))
+                    time_alone[0] = (now() - started) * pieces / max(done, 1)
+        note_delay(started, now() - started - alone)
 
-    cdef void run_pieces(self, const Stage* stage, Job job, Index groups, Span pieces,
-                         Index samples) noexcept nogil:
-        cdef Index piece, slices, cut, i
+    cdef Index work(self, const Stage* stage, Job job, Index groups, Index pieces, Index samples,
+                    Queue* queues, Index team) noexcept nogil:
+        """Run this thread's pieces, then help slower cores with theirs. Returns how many it ran."""
+        cdef Span own = share(pieces, job.thread, team)
+        cdef Index done = 0, other, piece
+        if pieces == team:
+            self.run_piece(stage, job, groups, own.start, samples)
+            return 1
+        while count_up(&queues[job.thread].taken) <= own.stop - own.start:
+            self.run_piece(stage, job, groups, own.start + done, samples)
+            done += 1
+        for other in range(job.thread + 1, job.thread + team):
+            own = share(pieces, other % team, team)
+            while count_up(&queues[other % team].taken) <= own.stop - own.start:
+                piece = own.stop - count_up(&queues[other % team].stolen)
+                self.run_piece(stage, job, groups, piece, samples)
+                done += 1
+        return done
+
+    cdef void run_piece(self, const Stage* stage, Job job, Index groups, Index piece,
+                        Index samples) noexcept nogil:
+        cdef Index slices, cut, i
         cdef Span group, cuts, chunk
         cdef bint timed = self.seconds != NULL and job.thread == 0
         cdef double started = now() if timed else 0, ended
-        for piece in range(stage.first_piece + pieces.start, stage.first_piece + pieces.stop):
-            job.block = piece % job.blocks
-            job.part = piece // job.blocks % job.parts
-            job.group = piece // (job.blocks * job.parts)
-            group = share(samples, job.group, groups)
-            slices = ceil_div(group.stop - group.start, stage.slice_size)
-            cuts = share(slices, stage.turn, stage.turns)
-            for cut in range(cuts.start, cuts.stop):
-                chunk = share(group.stop - group.start, cut, slices)
-                job.first, job.count = group.start + chunk.start, chunk.stop - chunk.start
-                job.fresh = cut == 0
-                for i in range(stage.first_op, stage.stop_op):
-                    (<Op>self.table[i]).run(&job)
-                    if timed:
-                        ended = now()
-                        self.seconds[i] += ended - started
-                        started = ended
+        piece += stage.first_piece
+        job.block = piece % job.blocks
+        job.part = piece // job.blocks % job.parts
+        job.group = piece // (job.blocks * job.parts)
+        group = share(samples, job.group, groups)
+        slices = ceil_div(group.stop - group.start, stage.slice_size)
+        cuts = share(slices, stage.turn, stage.turns)
+        for cut in range(cuts.start, cuts.stop):
+            chunk = share(group.stop - group.start, cut, slices)
+            job.first, job.count = group.start + chunk.start, chunk.stop - chunk.start
+            job.fresh = cut == 0
+            for i in range(stage.first_op, stage.stop_op):
+                (<Op>self.table[i]).run(&job)
+                if timed:
+                    ended = now()
+                    self.seconds[i] += ended - started
+                    started = ended
+
+
+cdef inline Index count_up(Index* counter) noexcept nogil:
+    return __atomic_add_fetch(counter, 1, __ATOMIC_RELAXED)
 
 
 cdef void note_delay(double started, double delay) noexcept nogil:
