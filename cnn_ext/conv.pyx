@@ -313,7 +313,7 @@ cdef class ConvWeightGradient(Sweep):
         self.sums = Tensor(0, self.outputs, self.depth, self.groups, whole_vectors(self.outputs))
         self.overread = dy if groups > 1 else None
         self.sums_rows = offsets(self.depth, self.groups * self.sums.pitch)
-        sets = affordable_sums(self.sums.size, dy.count * down.count * across.count, 96)
+        sets = affordable_sums(self.sums.size, dy.count * down.count * across.count, 192)
         self.grain = ceil_div(dy.count, sets)
         self.max_parts = max(1, min(dy.height, sets // dy.count))
         rows = 72  # in a block; more if each block must first copy the window

@@ -12,8 +12,8 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Tensor
 from cnn_ext.simd cimport (
-    LANES, WIDE_LANES, at, claim, fetch, load, load_wide, load_widened, real, relu, relu_gradient, splat,
-    splat_wide, store, store_wide, sums_at, vec, vfma, wide,
+    LANES, WIDE_LANES, at, claim, fetch, fma_wide, load, load_wide, load_widened, real, relu,
+    relu_gradient, splat, splat_wide, store, store_wide, sums_at, vec, vfma, wide,
 )
 
 cpdef enum:
@@ -21,6 +21,9 @@ cpdef enum:
 
 cdef enum:
     ORIGIN, DEVIATIONS, SQUARES, COUNT, MOMENT_ROWS
+
+cdef struct Moments:
+    wide deviations, squares
 
 
 cdef class NormMoments(PixelOp):
@@ -42,26 +45,35 @@ cdef class NormMoments(PixelOp):
         cdef double* sums = <double*>sums_at(self.sums, job)
         cdef Index pitch = self.x.pitch, v, i, c
         cdef wide origin[2]
-        cdef wide deviations[2]
-        cdef wide squares[2]
-        cdef wide deviation
+        cdef Moments even[2]  # two sets of sums, so that neither waits for its last addition
+        cdef Moments odd[2]
         cdef int half
         for v in range(pitch // LANES):
             for half in range(LANES // WIDE_LANES):
                 origin[half] = load_wide(sums + ORIGIN * pitch + v * LANES + half * WIDE_LANES)
-                deviations[half], squares[half] = splat_wide(0), splat_wide(0)
-            for i in range(pixels):
+                even[half].deviations = even[half].squares = splat_wide(0)
+                odd[half] = even[half]
+            for i in range(0, pixels - 1, 2):
                 fetch(x + next_run(pitch, pixels, v, i))
-                for half in range(LANES // WIDE_LANES):
-                    deviation = (load_widened(x + i * pitch + v * LANES + half * WIDE_LANES)
-                                 - origin[half])
-                    deviations[half] = deviations[half] + deviation
-                    squares[half] = squares[half] + deviation * deviation
+                add_pixel(even, x + i * pitch + v * LANES, origin)
+                add_pixel(odd, x + (i + 1) * pitch + v * LANES, origin)
+            if pixels % 2:
+                add_pixel(even, x + (pixels - 1) * pitch + v * LANES, origin)
             for half in range(LANES // WIDE_LANES):
                 c = v * LANES + half * WIDE_LANES
-                add_to(sums + DEVIATIONS * pitch + c, deviations[half])
-                add_to(sums + SQUARES * pitch + c, squares[half])
+                add_to(sums + DEVIATIONS * pitch + c, even[half].deviations + odd[half].deviations)
+                add_to(sums + SQUARES * pitch + c, even[half].squares + odd[half].squares)
         sums[COUNT * pitch] += pixels
+
+
+cdef inline void add_pixel(Moments* sums, const real* x, const wide* origin) noexcept nogil:
+    cdef wide deviation
+    cdef int half
+    for half in range(LANES // WIDE_LANES):
+        # A subtraction, but on the FMA units: the adders are the busier.
+        deviation = fma_wide(origin[half], splat_wide(-1), load_widened(x + half * WIDE_LANES))
+        sums[half].deviations = sums[half].deviations + deviation
+        sums[half].squares = fma_wide(deviation, deviation, sums[half].squares)
 
 
 cdef inline void add_to(double* total, wide amount) noexcept nogil:

@@ -45,6 +45,7 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 #define LARGER(a, b) _mm512_max_ps(a, b)
 #define ROOT(a) _mm512_sqrt_ps(a)
 #define WIDEN(a) _mm512_cvtps_pd(a)
+#define FUSED_WIDE(a, b, c) _mm512_fmadd_pd(a, b, c)
 #elif defined(__FMA__) && CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64)
 #include <immintrin.h>
 #define FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
@@ -52,15 +53,18 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 #define ROOT(a) _mm256_sqrt_ps(a)
 #define UNORDERED(a, b) _mm256_cmp_ps(a, b, _CMP_UNORD_Q)
 #define WIDEN(a) _mm256_cvtps_pd(a)
+#define FUSED_WIDE(a, b, c) _mm256_fmadd_pd(a, b, c)
 #elif defined(__aarch64__) && CNN_VECTOR_BYTES == 16
 #include <arm_neon.h>
 #define FUSED(a, b, c) vfmaq_f32(c, a, b)
 #define LARGER(a, b) vmaxq_f32(a, b)
 #define ROOT(a) vsqrtq_f32(a)
 #define WIDEN(a) vcvt_f64_f32(a)
+#define FUSED_WIDE(a, b, c) vfmaq_f64(c, a, b)
 #else
 #define FUSED(a, b, c) (a * b + c)
 #define WIDEN(a) __builtin_convertvector(a, wide)
+#define FUSED_WIDE FUSED
 #endif
 
 PRIMITIVE vec load(const real *from) { return *(const loose_vec *)from; }
@@ -166,6 +170,7 @@ PRIMITIVE vec interleave(vec a, vec b, int run, int odd) {
 PRIMITIVE wide load_widened(const real *from) { return WIDEN(*(const loose_narrow *)from); }
 PRIMITIVE wide load_wide(const double *from) { return *(const loose_wide *)from; }
 PRIMITIVE void store_wide(double *to, wide value) { *(loose_wide *)to = value; }
+PRIMITIVE wide fma_wide(wide a, wide b, wide c) { return FUSED_WIDE(a, b, c); }
 PRIMITIVE wide splat_wide(double value) { return value - (wide){0}; }
 
 #endif

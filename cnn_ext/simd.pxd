@@ -44,6 +44,7 @@ cdef extern from "simd.h" nogil:
     wide load_widened(const real* source)
     wide load_wide(const double* source)
     void store_wide(double* target, wide value)
+    wide fma_wide(wide a, wide b, wide c)
     wide splat_wide(double value)
 
 
