@@ -40,7 +40,8 @@ class Pool(Compiled):
         plan.add(kernel(x, y, *self._tables(x.shape), winners, relu))
 
         def add_backward(dy: Value) -> None:
-            plan.send(x, self._unpool(plan, x.shape, winners, "dx", dy))
+            unpool = partial(self._unpool, plan, x.shape, winners, "dx", dy)
+            plan.send(x, plan.remakable(unpool) if x.size >= 4 * y.size else unpool())
 
         plan.on_backward(y, add_backward)
         return y
