@@ -60,10 +60,10 @@ cdef inline void transpose_square(const real* source, Index source_step, real* t
 cdef inline void look_ahead(const real* source, Index source_step, real* target, Index target_step,
                             bint down) noexcept nogil:
     """Ask for this square of the next patch. The processor cannot follow so many rows itself."""
-    cdef int i
+    cdef int _
     source += 8 * LANES * (source_step if down else 1)
     target += 8 * LANES * (1 if down else target_step)
-    for i in range(LANES):
+    for _ in range(LANES):
         fetch(source)
         claim(target)
         source, target = opaque(source + source_step), opaque(target + target_step)

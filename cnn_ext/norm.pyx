@@ -5,6 +5,7 @@
 #     dx = gamma * inverse_std * (dy - dbeta / m - xhat * dgamma / m)
 #
 # The operations of one layer meet in `table`, which has a column for each channel and these rows.
+# Where several samples are stacked as the channels of one, it has as many `copies` of each column.
 
 from libc.math cimport sqrt
 from libc.stdint cimport int64_t
@@ -90,18 +91,18 @@ cdef class NormTable(Op):
     cdef real[:, ::1] table
     cdef real[::1] running_mean, running_var
     cdef const real[::1] gamma, beta, folded_bias
-    cdef Index channels
+    cdef Index channels, copies
     cdef double eps
     cdef bint affine, folded
 
-    def __init__(self, real[:, ::1] table, Index channels, double eps, const real[::1] gamma,
-                 const real[::1] beta, real[::1] running_mean, real[::1] running_var,
-                 const real[::1] folded_bias=None):
+    def __init__(self, real[:, ::1] table, Index channels, Index copies, double eps,
+                 const real[::1] gamma, const real[::1] beta, real[::1] running_mean,
+                 real[::1] running_var, const real[::1] folded_bias=None):
         self.table, self.channels, self.eps, self.whole = table, channels, eps, True
         self.gamma, self.beta, self.affine = gamma, beta, gamma is not None
         self.running_mean, self.running_var = running_mean, running_var
         self.folded_bias, self.folded = folded_bias, folded_bias is not None
-        self.cost = 30.0 * channels
+        self.copies, self.cost = copies, 30.0 * channels
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Index c
@@ -119,6 +120,24 @@ cdef class NormTable(Op):
         self.table[SHIFT, c] = <real>((self.beta[c] if self.affine else 0)
                                       + (<real>mean - mean) * self.table[SCALE, c])
         self.table[XHAT_ERROR, c] = <real>((mean - <real>mean) * inverse_std)
+        copy_column(&self.table[0, c], self.table.shape[1], self.channels, self.copies)
+
+
+cdef inline void copy_column(real* column, Index pitch, Index channels,
+                             Index copies) noexcept nogil:
+    cdef Index copy, row
+    for copy in range(1, copies):
+        for row in range(NORM_TABLE_ROWS):
+            column[row * pitch + copy * channels] = column[row * pitch]
+
+
+cdef inline void merge_moments(double* total, const double* other, Index pitch,
+                               double count) noexcept nogil:
+    """Add a column of sums over `count` values to another, moving it to that one's origin."""
+    cdef double moved = other[ORIGIN * pitch] - total[ORIGIN * pitch]
+    total[SQUARES * pitch] += other[SQUARES * pitch] + moved * (
+        2 * other[DEVIATIONS * pitch] + count * moved)
+    total[DEVIATIONS * pitch] += other[DEVIATIONS * pitch] + count * moved
 
 
 cdef class NormStatistics(NormTable):
@@ -141,16 +160,15 @@ cdef class NormStatistics(NormTable):
         cdef double count, moved, mean, variance, rate = self.momentum
         if job.part:
             return
-        for i in range(1, self.moments.count):  # move each set to the first one's origin
+        for i in range(1, self.moments.count):
             other = total + i * MOMENT_ROWS * pitch
             count = other[COUNT * pitch]
             total[COUNT * pitch] += count
             for c in range(pitch):
-                moved = other[ORIGIN * pitch + c] - total[ORIGIN * pitch + c]
-                total[SQUARES * pitch + c] += other[SQUARES * pitch + c] + moved * (
-                    2 * other[DEVIATIONS * pitch + c] + count * moved)
-                total[DEVIATIONS * pitch + c] += other[DEVIATIONS * pitch + c] + count * moved
-        count = total[COUNT * pitch]
+                merge_moments(total + c, other + c, pitch, count)
+        for c in range(self.channels, self.channels * self.copies):
+            merge_moments(total + c % self.channels, total + c, pitch, total[COUNT * pitch])
+        count = total[COUNT * pitch] * self.copies
         if self.tracking:
             self.batches[0] += 1
             if rate < 0:
@@ -252,25 +270,30 @@ cdef class NormGradients(Op):
     cdef Tensor partial
     cdef real[:, ::1] table
     cdef real[::1] dgamma, dbeta
+    cdef Index copies
     cdef real share
     cdef bint learning
 
-    def __init__(self, Tensor partial, real[:, ::1] table, double values, real[::1] dgamma,
-                 real[::1] dbeta):
+    def __init__(self, Tensor partial, real[:, ::1] table, Index copies, double values,
+                 real[::1] dgamma, real[::1] dbeta):
         self.partial, self.tensors, self.table, self.whole = partial, (partial,), table, True
         self.dgamma, self.dbeta, self.learning = dgamma, dbeta, dgamma is not None
-        self.share, self.cost = <real>(1 / values), 8.0 * partial.size
+        self.copies, self.share, self.cost = copies, <real>(1 / values), 8.0 * partial.size
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef const real* sums = <real*>self.partial.data
         cdef Index pitch = self.partial.pitch, sets = self.partial.count, v, c
+        cdef Index channels = self.partial.channels // self.copies
         if job.part:
             return
         for v in range(pitch // LANES):
             store(&self.table[MEAN_DY, v * LANES], sum_strided(sums + v * LANES, sets, 2 * pitch))
             store(&self.table[MEAN_DY_XHAT, v * LANES],
                   sum_strided(sums + pitch + v * LANES, sets, 2 * pitch))
-        for c in range(self.partial.channels):
+        for c in range(channels, self.partial.channels):
+            self.table[MEAN_DY, c % channels] += self.table[MEAN_DY, c]
+            self.table[MEAN_DY_XHAT, c % channels] += self.table[MEAN_DY_XHAT, c]
+        for c in range(channels):
             # The passes work xhat out from the rounded mean, so it is too large by XHAT_ERROR.
             self.table[MEAN_DY_XHAT, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY, c]
             if self.learning:
@@ -278,6 +301,7 @@ cdef class NormGradients(Op):
             self.table[MEAN_DY, c] *= self.share
             self.table[MEAN_DY_XHAT, c] *= self.share
             self.table[MEAN_DY, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY_XHAT, c]
+            copy_column(&self.table[0, c], self.table.shape[1], channels, self.copies)
 
 
 cdef class NormBackward(NormPass):

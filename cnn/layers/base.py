@@ -33,6 +33,7 @@ class Layer:
     """
 
     _is_pointwise: ClassVar[bool] = False
+    _is_channelwise: ClassVar[bool] = False  # it can take the channels of several samples as one
     _is_convolution: ClassVar[bool] = False
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]

@@ -28,6 +28,7 @@ class BatchNorm(Compiled):
     """Normalises by the batch's statistics in training, and by their running means otherwise."""
 
     _size_name = "num_features"
+    _is_channelwise = True
 
     def __init__(
         self,
@@ -63,9 +64,9 @@ class BatchNorm(Compiled):
     def _min_batch(self, shape: Shape) -> int:
         return 2 if math.prod(shape[1:]) == 1 and not self.frozen else 1
 
-    def _table_arguments(self, table: Array) -> tuple[Any, ...]:
+    def _table_arguments(self, table: Array, copies: int = 1) -> tuple[Any, ...]:
         arrays = map(self._storage, ("weight", "bias", "running_mean", "running_var"))
-        return table, self.num_features, self.eps, *arrays
+        return table, self.num_features, copies, self.eps, *arrays
 
     def _fold(self, plan: Plan, bias: Array | None) -> tuple[Array, Array]:
         """The scale and bias with which the convolution before can do this layer's work."""
@@ -77,11 +78,11 @@ class BatchNorm(Compiled):
     def _lower(self, plan: Plan, x: Value, relu: bool = False) -> Value:
         kernels, table = plan.kernels, _new_table(plan, x.channels)
         from_batch = plan.training and not self.frozen
-        learning = from_batch and self.affine
+        learning, copies = from_batch and self.affine, x.channels // (self._size or 1)
         if from_batch:
-            self._add_statistics(plan, x, table)
+            self._add_statistics(plan, x, table, copies)
         else:
-            plan.add_setup(kernels.NormTable(*self._table_arguments(table)), "table")
+            plan.add_setup(kernels.NormTable(*self._table_arguments(table, copies)), "table")
 
         def apply() -> Value:
             y = plan.value(x.shape, x.needs_gradient or learning)
@@ -97,8 +98,9 @@ class BatchNorm(Compiled):
                     plan.gradient_of(self._parameters[name]) if learning else None
                     for name in ("weight", "bias")
                 ]
-                values = plan.batch * x.height * x.width
-                plan.add(kernels.NormGradients(partial.sums, table, values, *gradients), "sums")
+                values = plan.batch * copies * x.height * x.width
+                op = kernels.NormGradients(partial.sums, table, copies, values, *gradients)
+                plan.add(op, "sums")
                 dy = plan.recall(dy) if x.needs_gradient else dy
             if x.needs_gradient:
                 dx = plan.value(x.shape)
@@ -108,7 +110,7 @@ class BatchNorm(Compiled):
         plan.on_backward(y, add_backward)
         return y
 
-    def _add_statistics(self, plan: Plan, x: Value, table: Array) -> None:
+    def _add_statistics(self, plan: Plan, x: Value, table: Array, copies: int) -> None:
         if plan.batch < self._min_batch(x.shape):
             raise ValueError(
                 f"{type(self).__name__} cannot train on one value per channel: "
@@ -119,7 +121,7 @@ class BatchNorm(Compiled):
             moments.sums,
             -1 if self.momentum is None else self.momentum,
             self._storage("num_batches_tracked"),
-            *self._table_arguments(table),
+            *self._table_arguments(table, copies),
         )
         plan.add(op, "statistics")
         plan.changed += [self._parameters[name] for name in STATISTICS]

@@ -13,6 +13,7 @@ from cnn.plan.builder import Plan, Value
 
 
 class Pool(Compiled):
+    _is_channelwise = True
     _takes_largest: ClassVar[bool] = False
 
     def _count(self, axis: int, size: int) -> int:

@@ -15,6 +15,7 @@ from cnn.plan.schedule import MAX_PIECES, Step, schedule
 from cnn_ext.engine import Op, Program, PythonOp, Tensor
 
 REMAKE_FROM_VALUES = 2**18  # a smaller tensor stays in cache anyway
+REMAKE_FROM_SAMPLES = 16  # with fewer, operations are not chained, and it leaves the cache anyway
 
 
 class Value(Tensor):
@@ -120,7 +121,7 @@ class Plan:
     def remakable(self, make: Callable[[], Value]) -> Value:
         """`make()`, which is so cheap that a large result is made again rather than kept."""
         value = make()
-        if value.size * self.batch >= REMAKE_FROM_VALUES:
+        if value.size * self.batch >= REMAKE_FROM_VALUES and self.batch >= REMAKE_FROM_SAMPLES:
             self._remakes[value] = make
         return value
 

@@ -13,6 +13,7 @@ from cnn import runtime
 from cnn.arguments import Shape
 from cnn.arrays import FLOAT32, Array, as_batch, as_port, check_size
 from cnn.plan.sessions import Inference, Training, largest_inference_batch
+from cnn.plan.views import View, inference_view, training_view
 from cnn.runtime import clock
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Pending(NamedTuple):
     session: Training | None
     input_shape: Shape
     output_shape: Shape
+    view: View
 
 
 class Runner:
@@ -98,7 +100,7 @@ class Runner:
         y = np.empty(check_size(shape), FLOAT32)
         if not len(batch):
             return y
-        x = _flat_if_possible(layer, batch)
+        x = inference_view(layer, batch).of(batch)
         # Capacities go up in powers of four, so that any mix of batch sizes needs few plans.
         capacity = 4 ** (((len(x) - 1).bit_length() + 1) // 2)
         capacity = min(capacity, largest_inference_batch(layer, x.shape[1:]))
@@ -138,34 +140,29 @@ class Runner:
         shape = (len(batch), *layer.output_shape(batch.shape[1:]))
         if not len(batch):
             layer._build(batch.shape[1:])
-            self._pending = Pending(None, batch.shape, shape)
+            self._pending = Pending(None, batch.shape, shape, View())
             return np.empty(shape, FLOAT32)
-        x = _flat_if_possible(layer, batch)
-        self._pending = None
-        session = self._training.get(x.shape, lambda: Training(layer, x.shape))
-        y = session.forward(x).reshape(shape)
-        self._pending = Pending(session, batch.shape, shape)
+        view, self._pending = training_view(layer, batch), None
+        x = view.of(batch)
+        session = self._training.get(
+            (x.shape, view.stacked), lambda: Training(layer, x.shape, stacked=view.stacked)
+        )
+        y = view.restore(session.forward(x), shape)
+        self._pending = Pending(session, batch.shape, shape, view)
         return y
 
     def backward(self, layer: Layer, values: ArrayLike) -> Array:
         if self._pending is None:
             name = type(layer).__name__
             raise RuntimeError(f"{name}.backward needs a training pass first: call forward(x)")
-        session, input_shape, output_shape = self._pending
+        session, input_shape, output_shape, view = self._pending
         dy = as_batch(values, "dy")
         if dy.dtype.kind != "f":
             raise TypeError(f"dy has dtype {dy.dtype}, but a gradient must hold floats")
         if dy.shape != output_shape:
             raise ValueError(f"dy has shape {dy.shape}, but forward returned {output_shape}")
         if session is not None:
-            return session.backward(dy).reshape(input_shape)
+            return view.restore(session.backward(view.of(dy)), input_shape)
         for parameter in layer._trainable().values():
             parameter.last_gradient = np.zeros(parameter.shape, FLOAT32)
         return np.empty(input_shape, FLOAT32)
-
-
-def _flat_if_possible(layer: Layer, x: Array) -> Array:
-    """A lone activation does not care where a value lies, so it can skip the change of layout."""
-    if layer._is_pointwise and x.ndim > 2 and x.flags.c_contiguous:
-        return x.reshape(len(x), -1)
-    return x

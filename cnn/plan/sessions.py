@@ -12,6 +12,7 @@ from cnn.arguments import Shape
 from cnn.arrays import FLOAT32, Array, as_port
 from cnn.parameter import mark_changed
 from cnn.plan.builder import Plan, Value
+from cnn.plan.views import empty_channels_last, is_channels_last
 from cnn.runtime import clock
 
 if TYPE_CHECKING:
@@ -25,19 +26,29 @@ def start_plan(
     training: bool,
     input_gradient: bool = False,
     dtype: np.dtype[Any] = FLOAT32,
+    stacked: int = 1,
 ) -> tuple[Plan, Value, Value]:
-    """A plan that reads a batch of `shape` from port 0 and runs `layer`; its x and y."""
-    layer._build(shape[1:])
+    """A plan that reads a batch of `shape` from port 0 and runs `layer`; its x and y.
+
+    Each of its samples holds the channels of `stacked` real ones.
+    """
+    sample = shape[1:] if stacked == 1 else (shape[1] // stacked, *shape[2:])
+    layer._build(sample)
     if dtype == FLOAT32:
         kernels = runtime.kernels_for(
-            (leaf.flops(sample), leaf.output_shape(sample)[0])
-            for _, leaf, sample in layer._walk(shape[1:])
+            (leaf.flops(given), leaf.output_shape(given)[0])
+            for _, leaf, given in layer._walk(sample)
             if leaf._is_convolution
         )
     else:
         kernels = runtime.load_kernels("float64")
     plan = Plan(kernels, dtype, shape[0], training)
-    x = plan.read(layer._input(plan, shape[1:], input_gradient), 0, shape[1:])
+
+    def read() -> Value:
+        return plan.read(layer._input(plan, shape[1:], input_gradient), 0, shape[1:])
+
+    # A later `backward` has no x at its port.
+    x = read() if input_gradient else plan.remakable(read)
     plan.name = type(layer).__name__
     return plan, x, layer._lower(plan, x)
 
@@ -66,8 +77,12 @@ class Inference:
 class Training:
     """A forward pass that keeps what the backward pass needs."""
 
-    def __init__(self, layer: Layer, shape: Shape, dtype: np.dtype[Any] = FLOAT32) -> None:
-        plan, x, y = start_plan(layer, shape, training=True, input_gradient=True, dtype=dtype)
+    def __init__(
+        self, layer: Layer, shape: Shape, dtype: np.dtype[Any] = FLOAT32, stacked: int = 1
+    ) -> None:
+        plan, x, y = start_plan(
+            layer, shape, training=True, input_gradient=True, dtype=dtype, stacked=stacked
+        )
         plan.write(y, 1)
         forward = [*plan.setup, *plan.take_steps()]
         dy = plan.remakable(lambda: plan.read(plan.value(y.shape), 0))
@@ -97,9 +112,9 @@ class Training:
         return dx
 
     def _run(self, section: int, source: Array, shape: Shape) -> Array:
-        if source.ndim == len(shape) == 4 and source.strides[1] < source.strides[3]:
+        if len(shape) == 4 and is_channels_last(source):
             # Channels-last in, channels-last out, as in PyTorch: neither needs transposing.
-            result = np.empty((shape[0], *shape[2:], shape[1]), self.dtype).transpose(0, 3, 1, 2)
+            result = empty_channels_last(shape, self.dtype)
         else:
             result = np.empty(shape, self.dtype)
         self.programs[section].run(

@@ -34,6 +34,7 @@ def split(name="as shipped", threads=1):
             patch.setattr(schedule, constant, value)
         if name != "as shipped":
             patch.setattr(builder, "REMAKE_FROM_VALUES", 0)
+            patch.setattr(builder, "REMAKE_FROM_SAMPLES", 0)
         cnn.set_num_threads(threads)
         try:
             yield

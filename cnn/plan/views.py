@@ -1,0 +1,84 @@
+"""Other ways to look at a lone layer's batch, which give the same results with less work."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cnn.arguments import Shape
+from cnn.arrays import Array
+
+if TYPE_CHECKING:
+    from cnn.layers.base import Layer
+
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+def is_channels_last(array: Array) -> bool:
+    return array.ndim == 4 and array.strides[1] < array.strides[3]
+
+
+def empty_channels_last(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
+    return np.empty([shape[axis] for axis in CHANNELS_LAST], dtype).transpose(CHANNELS_FIRST)
+
+
+class View:
+    """The batch as it is."""
+
+    stacked = 1  # the samples that the plan sees as one
+
+    def of(self, array: Array) -> Array:
+        return array
+
+    def restore(self, result: Array, shape: Shape) -> Array:
+        return result.reshape(shape)
+
+
+class Rows(View):
+    """An activation does not care where a value lies, so it needs no change of layout."""
+
+    def of(self, array: Array) -> Array:
+        return array.reshape(len(array), -1)
+
+
+class ChannelsLastRows(Rows):
+    def of(self, array: Array) -> Array:
+        return super().of(array.transpose(CHANNELS_LAST))
+
+    def restore(self, result: Array, shape: Shape) -> Array:
+        return result.reshape([shape[axis] for axis in CHANNELS_LAST]).transpose(CHANNELS_FIRST)
+
+
+class Stack(View):
+    """Several samples as the channels of one, where their own would leave most lanes idle."""
+
+    def __init__(self, x: Array) -> None:
+        def lanes_each(count: int) -> float:
+            return math.ceil(count * int(x.shape[1]) / 8) / count
+
+        self.stacked = min((count for count in range(1, 33) if len(x) % count == 0), key=lanes_each)
+        self.channels_last = x.shape[1] > 1 and is_channels_last(x)
+
+    def of(self, array: Array) -> Array:
+        return array.reshape(len(array) // self.stacked, -1, *array.shape[2:])
+
+    def restore(self, result: Array, shape: Shape) -> Array:
+        if not self.channels_last:
+            return result.reshape(shape)
+        restored = empty_channels_last(shape, result.dtype)
+        restored[...] = result.reshape(shape)
+        return restored
+
+
+def inference_view(layer: Layer, x: Array) -> View:
+    return Rows() if layer._is_pointwise and x.ndim > 2 and x.flags.c_contiguous else View()
+
+
+def training_view(layer: Layer, x: Array) -> View:
+    if layer._is_pointwise and is_channels_last(x) and not x.flags.c_contiguous:
+        return ChannelsLastRows()
+    if layer._is_channelwise and x.ndim == 4 and x.shape[1] <= 2 and x[0, 0].size > 1:
+        return Stack(x)
+    return inference_view(layer, x)
