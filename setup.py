@@ -19,7 +19,10 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
-UNROLLING = "--param=max-completely-peeled-insns=800"  # or GCC leaves a strip's sums in memory
+TUNING = [  # GCC's, then Clang's. Without it, some sums live in memory instead of registers.
+    ["--param=max-completely-peeled-insns=800", "-fno-schedule-insns"],
+    ["-mllvm", "-unroll-threshold=1500"],
+]
 TARGETS = {  # the slowest to compile come first
     "avx512": ["-DCNN_VECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mfma", "-mprfchw"],
     "avx2": ["-DCNN_VECTOR_BYTES=32", "-mavx2", "-mfma", "-mprfchw"],
@@ -115,9 +118,10 @@ class BuildExtensions(build_ext):
                 "warning: the compiler has no OpenMP, so this build is serial and uses one core; "
                 "for threads, use GCC or install Clang's libomp (Debian: libomp-dev)\n"
             )
-        if not SANITIZE and self.compiles("int zero;", "-Werror", UNROLLING):
-            for module in self.extensions:
-                module.extra_compile_args.append(UNROLLING)
+        for flags in [] if SANITIZE else TUNING:
+            if self.compiles("int zero;", "-Werror", *flags, linked_too=False):
+                for module in self.extensions:
+                    module.extra_compile_args += flags
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [
                 pool.submit(self.build_module, module, translate(module.sources[0]))
@@ -145,12 +149,12 @@ class BuildExtensions(build_ext):
             [*self.compiler.linker_so, *SANITIZERS, compiled, *link_flags, "-o", product],
         ]
 
-    def compiles(self, code, *flags):
+    def compiles(self, code, *flags, linked_too=True):
         source = CACHE / "probe.c"
         source.write_text(code)
         return all(
             shutil.which(command[0]) and not subprocess.run(command, capture_output=True).returncode
-            for command in self.commands(source, CACHE / "probe.so", flags, flags)
+            for command in self.commands(source, CACHE / "probe.so", flags, flags * linked_too)
         )
 
     def build_module(self, module, source):

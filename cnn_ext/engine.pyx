@@ -67,7 +67,7 @@ cdef class Tensor:
     The padding lanes may hold anything, and a vector's worth past the end may be read. A local
     tensor holds one slice of the batch for each thread instead of the whole batch. A borrowable
     one is not filled from the caller's array, or emptied into it, if that is laid out alike: the
-    operations then work on the array itself.
+    operations then work on the array itself, and one that reads past its end must say so.
     """
 
     def __init__(self, count, channels, height=1, width=1, pitch=None):

@@ -146,12 +146,11 @@ cdef class NormStatistics(NormTable):
     cdef Tensor moments
     cdef int64_t[::1] batches
     cdef double momentum  # negative for a plain average of all batches
-    cdef bint tracking
 
     def __init__(self, Tensor moments, double momentum, int64_t[::1] batches, *table_arguments):
         super().__init__(*table_arguments)
         self.moments, self.tensors = moments, (moments,)
-        self.momentum, self.batches, self.tracking = momentum, batches, batches is not None
+        self.momentum, self.batches = momentum, batches
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Index pitch = self.moments.size * sizeof(real) // sizeof(double) // MOMENT_ROWS, c, i
@@ -169,10 +168,9 @@ cdef class NormStatistics(NormTable):
         for c in range(self.channels, self.channels * self.copies):
             merge_moments(total + c % self.channels, total + c, pitch, total[COUNT * pitch])
         count = total[COUNT * pitch] * self.copies
-        if self.tracking:
-            self.batches[0] += 1
-            if rate < 0:
-                rate = 1.0 / self.batches[0]
+        self.batches[0] += 1
+        if rate < 0:
+            rate = 1.0 / self.batches[0]
         for c in range(self.channels):
             moved = total[DEVIATIONS * pitch + c] / count
             variance = total[SQUARES * pitch + c] / count - moved * moved
@@ -180,10 +178,9 @@ cdef class NormStatistics(NormTable):
                 variance = 0
             mean = total[ORIGIN * pitch + c] + moved
             self.fill(c, mean, variance)
-            if self.tracking:
-                self.running_mean[c] = <real>((1 - rate) * self.running_mean[c] + rate * mean)
-                self.running_var[c] = <real>((1 - rate) * self.running_var[c]
-                                             + rate * variance * count / (count - 1))
+            self.running_mean[c] = <real>((1 - rate) * self.running_mean[c] + rate * mean)
+            self.running_var[c] = <real>((1 - rate) * self.running_var[c]
+                                         + rate * variance * count / (count - 1))
 
 
 # One vector's worth of columns of the table.

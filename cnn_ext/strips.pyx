@@ -209,5 +209,6 @@ cdef inline void advance(const real* x, const Index* offsets, vec dy, vec* recen
     recent[0] = dy
     for n in range(together):
         value = splat(x[offsets[n]])
-        for j in range(first_tap, kernel):
-            totals[n][j] = vfma_into(value, recent[j], totals[n][j])
+        for j in range(kernel):
+            if j >= first_tap:
+                totals[n][j] = vfma_into(value, recent[j], totals[n][j])

@@ -141,7 +141,7 @@ cdef class WinnersWeightGradient(Sweep):
                           sums_at(self.sums, job) + o * size, self.held)
 
     cdef void spoil(self, const Job* job, Span outputs) noexcept nogil:
-        """The products that were skipped are NaN, not zero, where x is not finite."""
+        """A skipped product with an x that is not finite is NaN. It spreads to all the taps."""
         cdef Index pitch = self.pitch, c, i, j
         cdef const real* x = at(self.source, job)
         cdef bint finite
