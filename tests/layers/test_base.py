@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from support.checks import assert_close, assert_same_bits, passes, small_batch, small_model, split
+from support.checks import (
+    assert_close,
+    assert_same_bits,
+    channels_last,
+    passes,
+    small_batch,
+    small_model,
+    split,
+)
 from support.table import make_case
 
 import cnn
@@ -22,7 +30,7 @@ def in_records(x):
 
 LAYOUTS = {
     "fortran": np.asfortranarray,
-    "channels last": lambda x: np.moveaxis(np.moveaxis(x, 1 % x.ndim, -1).copy(), -1, 1 % x.ndim),
+    "channels last": channels_last,
     "reversed": lambda x: np.flip(np.flip(x).copy()),
     "every other": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
     "cropped": lambda x: np.pad(x, 1)[(slice(1, -1),) * x.ndim],

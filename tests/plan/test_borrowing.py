@@ -8,17 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checks import SPLITS, assert_same_bits, passes, split
+from support.checks import SPLITS, assert_same_bits, channels_last, passes, split
 from support.table import LAYERS, cases, make_case
 
 import cnn
 from cnn.plan.sessions import Inference
 
 pytestmark = pytest.mark.kernels
-
-
-def channels_last(array):
-    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
 
 
 def scattered(array):

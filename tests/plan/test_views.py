@@ -5,17 +5,13 @@ import copy
 import numpy as np
 import pytest
 from support import reference
-from support.checks import assert_all_close, assert_same_bits, passes
+from support.checks import assert_all_close, assert_same_bits, channels_last, passes
 from support.table import make_case
 
 import cnn
 from cnn.plan.views import is_channels_last, training_view
 
 pytestmark = pytest.mark.kernels
-
-
-def channels_last(array):
-    return array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
 
 
 @pytest.mark.parametrize("layer", [cnn.BatchNorm2d(None), cnn.MaxPool2d(2)], ids=repr)

@@ -60,6 +60,11 @@ def assert_same_bits(actual, expected):
     assert [key for key in expected if actual[key].tobytes() != expected[key].tobytes()] == []
 
 
+def channels_last(x):
+    """The same values, with the channels side by side in memory."""
+    return np.moveaxis(np.moveaxis(x, 1 % x.ndim, -1).copy(), -1, 1 % x.ndim)
+
+
 def passes(layer, x, dy):
     """Everything that a layer computes, by name."""
     results = {"inference": layer(x), "y": layer.forward(x), "dx": layer.backward(dy)}
