@@ -16,7 +16,8 @@ from cnn.layers.state import check_match
 from cnn.parameter import Parameter, mark_changed
 from cnn.plan.builder import Plan
 from cnn.plan.runner import PlanCache
-from cnn.plan.schedule import MAX_PIECES, Step
+from cnn.plan.schedule import Step
+from cnn_ext.engine import MAX_PIECES
 
 
 def _betas(name: str, value: object) -> tuple[float, ...]:

@@ -15,10 +15,9 @@ from cnn.layers.base import Layer
 from cnn.losses import CrossEntropyLoss, Loss
 from cnn.optim import SGD, Optimizer
 from cnn.plan.builder import Plan
-from cnn.plan.schedule import MAX_PIECES
 from cnn.plan.sessions import Inference
 from cnn.step import Stepper
-from cnn_ext.engine import Program
+from cnn_ext.engine import MAX_PIECES, Program
 
 
 class Row(NamedTuple):

@@ -3,6 +3,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+MAX_PIECES: int
 openmp: bool
 build_flags: str
 

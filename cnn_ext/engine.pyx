@@ -22,8 +22,10 @@ cdef extern from * nogil:
     int __ATOMIC_RELAXED
     Index __atomic_add_fetch(Index* counter, Index amount, int order)
 
+cpdef enum:
+    MAX_PIECES = 32  # of one stage, and so the largest team
+
 cdef enum:
-    MAX_TEAM = 32
     MAX_PORTS = 3
     CYCLES_BETWEEN_SIGNALS = 500_000_000
 
@@ -125,7 +127,7 @@ cdef class Program:
         cdef Stage* stage
         cdef Index i
         self.ops = [op for planned in stages for op in planned.ops]
-        self.capacity, self.max_threads = capacity, min(max_threads, MAX_TEAM)
+        self.capacity, self.max_threads = capacity, min(max_threads, MAX_PIECES)
         self.table = <void**>PyMem_Calloc(len(self.ops) + 1, sizeof(void*))
         self.stages = <Stage*>PyMem_Calloc(len(stages) + 1, sizeof(Stage))
         if not self.table or not self.stages:
@@ -230,7 +232,7 @@ cdef class Program:
     cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
                         Index threads) noexcept nogil:
         cdef Job job
-        cdef Queue room[MAX_TEAM]
+        cdef Queue room[MAX_PIECES]
         cdef Queue* queues = room
         cdef Index groups = min(stage.groups, samples), pieces, piece, thread, done
         cdef uint64_t mode

@@ -11,8 +11,8 @@ from cnn.arguments import Shape
 from cnn.arrays import Array, allocate
 from cnn.parameter import Parameter
 from cnn.plan import memory
-from cnn.plan.schedule import MAX_PIECES, Step, schedule
-from cnn_ext.engine import Op, Program, PythonOp, Tensor
+from cnn.plan.schedule import Step, schedule
+from cnn_ext.engine import MAX_PIECES, Op, Program, PythonOp, Tensor
 
 REMAKE_FROM_VALUES = 2**18  # a smaller tensor stays in cache anyway
 REMAKE_FROM_SAMPLES = 16  # with fewer, operations are not chained, and it leaves the cache anyway

@@ -7,9 +7,8 @@ so what one operation writes is still in cache when the next reads it.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cnn_ext.engine import Op
+from cnn_ext.engine import MAX_PIECES, Op
 
-MAX_PIECES = 32
 ENOUGH_GROUPS = 16  # a chain is worth more than a finer split than this
 PIECE_CYCLES = 12_000  # less work than this does not repay waking a thread
 SLICE_REALS = 24_000  # of the operation that touches most, so that it stays in the level-2 cache
