@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,14 +52,18 @@ class ChannelsLastRows(Rows):
         return result.reshape([shape[axis] for axis in CHANNELS_LAST]).transpose(CHANNELS_FIRST)
 
 
+@lru_cache(maxsize=64)
+def _fullest_stack(samples: int, channels: int) -> int:
+    """The divisor of `samples` that wastes fewest lanes, in vectors of 8."""
+    divisors = (count for count in range(1, 33) if samples % count == 0)
+    return min(divisors, key=lambda count: math.ceil(count * channels / 8) / count)
+
+
 class Stack(View):
     """Several samples as the channels of one, where their own would leave most lanes idle."""
 
     def __init__(self, x: Array) -> None:
-        def lanes_each(count: int) -> float:
-            return math.ceil(count * int(x.shape[1]) / 8) / count
-
-        self.stacked = min((count for count in range(1, 33) if len(x) % count == 0), key=lanes_each)
+        self.stacked = _fullest_stack(*x.shape[:2])
         self.channels_last = x.shape[1] > 1 and is_channels_last(x)
 
     def of(self, array: Array) -> Array:
