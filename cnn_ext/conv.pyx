@@ -210,33 +210,22 @@ cdef outer_sum(a, b, c):
     return (a[:, None, None] + b[:, None] + c).ravel()
 
 
-cdef class Correlate(Sweep):
+cdef class Filter(Sweep):
     """target = bias + the packed weights swept over source, then ReLU if `rectify`.
 
-    If `pooled`, a band of rows at a time is max-pooled from `scratch`, as by MaxPoolForward.
+    If `pooled`, the sums are max-pooled before the ReLU, with `winners` as in MaxPoolForward.
     """
 
     cdef const real[::1] packed, bias
-    cdef const Index[::1] target_pixels
     cdef bint biased, rectify
     cdef Tensor winners
-    cdef Index band, band_start  # the rows that are pooled at once, and their place in `scratch`
 
     def __init__(self, Tensor source, Tensor target, down, across, Index groups,
                  const real[::1] packed, const real[::1] bias, bint rectify, bint pooled=False,
                  Tensor winners=None):
         super().__init__(source, target, down, across, groups, 0, pooled)
         self.packed, self.bias, self.biased, self.rectify = packed, bias, bias is not None, rectify
-        if pooled:
-            self.winners, self.tensors = winners, (source, target, winners or target)
-            self.band = 2 * max(ceil_div(48, across.count), 1024 // (across.count * target.pitch))
-            self.band_start = ceil_div(self.padded * self.block_samples * self.plane, 16) * 16
-            self.scratch = Tensor(1, self.band_start + self.band * across.count * target.pitch)
-            self.target_pixels = offsets(self.band * across.count, target.pitch)
-        else:
-            self.target_pixels = self.block_offsets(
-                target.size, down.stride * target.width * target.pitch,
-                across.stride * target.pitch)
+        self.winners, self.tensors = winners, (source, target, winners or target)
         self.max_parts = max(down.count >> pooled, ceil_div(self.outputs, PANEL))
         if packed.shape[0] > BLOCK_REALS:  # weights that come from afar should serve many pixels
             self.grain = ceil_div(48, down.count * across.count)
@@ -250,6 +239,25 @@ cdef class Correlate(Sweep):
                       by_rows and height >= job.parts, job, &rows, &columns)
         if columns.start < columns.stop:
             self.sweep(job, rows, columns)
+
+
+cdef class Correlate(Filter):
+    """The Filter for any shape. It pools a band of rows at a time, from `scratch`."""
+
+    cdef const Index[::1] target_pixels
+    cdef Index band, band_start  # the rows that are pooled at once, and their place in `scratch`
+
+    def __init__(self, Tensor source, Tensor target, down, across, *arguments):
+        super().__init__(source, target, down, across, *arguments)
+        if self.pooled:
+            self.band = 2 * max(ceil_div(48, across.count), 1024 // (across.count * target.pitch))
+            self.band_start = ceil_div(self.padded * self.block_samples * self.plane, 16) * 16
+            self.scratch = Tensor(1, self.band_start + self.band * across.count * target.pitch)
+            self.target_pixels = offsets(self.band * across.count, target.pitch)
+        else:
+            self.target_pixels = self.block_offsets(
+                target.size, down.stride * target.width * target.pitch,
+                across.stride * target.pitch)
 
     cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
                     Span columns, bint first) noexcept nogil:

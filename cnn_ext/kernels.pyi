@@ -62,7 +62,7 @@ class Sweep(Op):
         pooled: bool = False,
     ) -> None: ...
 
-class Correlate(Sweep):
+class Filter(Sweep):
     def __init__(
         self,
         source: Tensor,
@@ -77,6 +77,11 @@ class Correlate(Sweep):
         winners: Tensor | None = None,
     ) -> None: ...
 
+class Correlate(Filter):
+    def __init__(
+        self, source: Tensor, target: Tensor, down: Any, across: Any, *arguments: Any
+    ) -> None: ...
+
 class ConvWeightGradient(Sweep):
     def __init__(
         self, x: Tensor, dy: Tensor, down: Any, across: Any, groups: int, pooled: bool = False
@@ -84,7 +89,9 @@ class ConvWeightGradient(Sweep):
 
 # strips.pyx
 
-class StripCorrelate(Correlate):
+def strips_cover(width: int) -> bool: ...
+
+class StripCorrelate(Filter):
     def __init__(self, *arguments: Any) -> None: ...
 
 class StripWeightGradient(ConvWeightGradient):
@@ -218,6 +225,7 @@ class Pool(Op):
         pooled: Tensor,
         rows: _Array,
         columns: _Array,
+        halving: bool,
         winners: Tensor | None,
         rectify: bool = False,
     ) -> None: ...

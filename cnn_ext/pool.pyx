@@ -14,28 +14,20 @@ cdef struct Window:
     Index start, stop, step, divisor
 
 
-cdef bint halves(const Index[:, ::1] table):
-    cdef Index i
-    for i in range(table.shape[0]):
-        if table[i, 0] != 2 * i or table[i, 1] != 2 * i + 2 or table[i, 2] != 1:
-            return False
-    return True
-
-
 cdef class Pool(Op):
     """`image` is x or dx, and `pooled` is y or dy."""
 
     cdef Tensor image, pooled, winners
     cdef const Index[:, ::1] row_windows, column_windows
     cdef bint rectify
-    cdef bint halving  # 2×2 windows side by side, by far the most common kind
+    cdef bint halving  # a max-pool of 2×2 windows side by side, by far the most common kind
 
     def __init__(self, Tensor image, Tensor pooled, const Index[:, ::1] rows,
-                 const Index[:, ::1] columns, Tensor winners, bint rectify=False):
+                 const Index[:, ::1] columns, bint halving, Tensor winners, bint rectify=False):
         self.image, self.pooled, self.winners = image, pooled, winners
         self.tensors = (image, pooled) if winners is None else (image, pooled, winners)
         self.row_windows, self.column_windows, self.rectify = rows, columns, rectify
-        self.halving = halves(rows) and halves(columns)
+        self.halving = halving
         self.cost, self.max_parts = 2.0 * image.count * image.size / LANES, pooled.height
 
     cdef void run(self, const Job* job) noexcept nogil:
@@ -184,7 +176,7 @@ cdef class PoolBackward(Pool):
     """
 
     cdef void sample(self, const Job* job, real* dx, real* dy, real* winners) noexcept nogil:
-        if self.halving and winners:
+        if self.halving:
             self.unhalve(job, dx, dy, winners)
             return
         cdef Span mine = share(self.image.height, job.part, job.parts)

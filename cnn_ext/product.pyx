@@ -34,8 +34,8 @@ cdef inline void multiply(const Product* p) noexcept nogil:
 
 cdef void multiply_panels(const Product* product) noexcept nogil:
     cdef Index left = product.columns, width, m
-    if product.depth == 0:  # dx of pixels that no tap reaches, which has no bias
-        for m in range(0 if product.accumulate else product.rows):
+    if product.depth == 0:  # dx of pixels that no tap reaches, with no bias or earlier sum
+        for m in range(product.rows):
             memset(product.c + product.c_rows[m], 0, left * sizeof(real))
         return
     cdef Product p = product[0]

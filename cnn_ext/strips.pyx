@@ -25,7 +25,12 @@ cdef struct Strips:
     real* winners
 
 
-cdef class StripCorrelate(Correlate):
+def strips_cover(Index width):
+    """Whether a row can be cut into strips. An odd one needs two, which overlap."""
+    return width > LONGEST_STRIP if width % 2 else width >= 6
+
+
+cdef class StripCorrelate(Filter):
     cdef const Index[::1] line_pixels, line_weights  # where each line starts
     cdef const Index[::1] edges  # between the strips of a row
 

@@ -135,7 +135,7 @@ cdef class WinogradCorrelate(Tiled):
     """target = bias + the transformed weights swept over source, then ReLU if `rectify`.
 
     The forward pass always has a bias, if only of zeros. dx has none. `pooled` and `winners` are
-    as in Correlate.
+    as in Filter.
     """
 
     cdef const real[::1] packed, bias

@@ -59,9 +59,9 @@ class Costs:
 
     def strips(self, source: Value, target: Value) -> float:
         narrow = target.pitch == self.plan.lanes and self.axes[1].kernel in (3, 5)
-        covered = target.width + target.width % 2  # strips are 6, 8 or 10 pixels long
-        if not narrow or not self._is_plain or target.width in (1, 2, 3, 4, 5, 7, 9):
+        if not (narrow and self._is_plain and self.plan.kernels.strips_cover(target.width)):
             return math.inf
+        covered = target.width + target.width % 2
         return target.height * covered * (self._taps * source.channels + 2) * 0.58
 
     def scatter(self, dy: Value, dx: Value) -> float:

@@ -28,17 +28,22 @@ class Pool(Compiled):
         self._check_input(shape, "channels", "height", "width")
         return shape[0], self._count(0, shape[1]), self._count(1, shape[2])
 
-    def _tables(self, shape: Shape) -> list[Array]:
-        return [
+    def _halves(self, shape: Shape) -> bool:
+        """Whether it takes the largest of whole 2×2 squares, each side by side with the next."""
+        return False
+
+    def _geometry(self, shape: Shape) -> tuple[Array, Array, bool]:
+        rows, columns = (
             np.stack(np.broadcast_arrays(*self._windows(axis, size)), axis=1).astype(np.intp)
             for axis, size in enumerate(shape[1:])
-        ]
+        )
+        return rows, columns, self._halves(shape)
 
     def _lower(self, plan: Plan, x: Value, relu: bool = False) -> Value:
         y = plan.value(self.output_shape(x.shape), x.needs_gradient)
         winners = plan.value(y.shape) if self._takes_largest and y.needs_gradient else None
         kernel = plan.kernels.MaxPoolForward if self._takes_largest else plan.kernels.AvgPoolForward
-        plan.add(kernel(x, y, *self._tables(x.shape), winners, relu))
+        plan.add(kernel(x, y, *self._geometry(x.shape), winners, relu))
 
         def add_backward(dy: Value) -> None:
             unpool = partial(self._unpool, plan, x.shape, winners, "dx", dy)
@@ -51,7 +56,7 @@ class Pool(Compiled):
         self, plan: Plan, shape: Shape, winners: Value | None, what: str, dy: Value
     ) -> Value:
         dx = plan.value(shape)
-        plan.add(plan.kernels.PoolBackward(dx, dy, *self._tables(shape), winners), what)
+        plan.add(plan.kernels.PoolBackward(dx, dy, *self._geometry(shape), winners), what)
         return dx
 
 
@@ -117,7 +122,6 @@ class MaxPool2d(SlidingPool):
             raise ValueError(f"kernel_size {kernel_size} covers more than 2^24 pixels")
 
     def _halves(self, shape: Shape) -> bool:
-        """Whether every window is a whole 2×2 square, side by side with the next."""
         plain = self.kernel_size == self.stride == (2, 2) and self.dilation == (1, 1)
         ragged = self.ceil_mode and any(size % 2 for size in shape[1:])
         return plain and self.padding == (0, 0) and not ragged
