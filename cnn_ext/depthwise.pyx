@@ -1,11 +1,15 @@
 # Depthwise convolution: each channel has a kernel of its own, so a vector of channels is simply
 # multiplied by a vector of weights. There is too little arithmetic to repay a padded copy.
 # Instead the output is cut into regions, each with a list of the taps that fall on the image.
+# The channels need no padding if they fill a vector.
 
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.simd cimport LANES, at, claim, load, real, relu, splat, store, sums_at, vec, vfma
+from cnn_ext.simd cimport (
+    LANES, at, claim, load, real, relu, splat, store, sums_at, unshared, vec, vector_start,
+    vectors_in, vfma, whole_vectors,
+)
 
 import itertools
 
@@ -141,22 +145,26 @@ cdef inline void correlate_patch(DepthwiseCorrelate op, Patch patch, int held) n
     cdef bint rectify = op.rectify and patch.ends
     cdef const real* source
     cdef real* target
-    cdef Index ahead = op.block_rows * patch.target_row, v, row, _  # to the next block
+    cdef Index ahead = op.block_rows * patch.target_row  # to the next block
+    cdef Index pitch = op.source.pitch, v, c, row, _
     cdef int t
     for t in range(held):
         offsets[t] = patch.taps[min(t, patch.count - 1)].source
-    for v in range(op.source.pitch // LANES):
+    for v in range(vectors_in(pitch)):
+        c = vector_start(v, pitch)
         for t in range(held):
             weights[t] = splat(0)
             if t < patch.count:
-                weights[t] = load(&op.weight[0, 0, v * LANES] + patch.taps[t].weight)
+                weights[t] = load(&op.weight[0, 0, c] + patch.taps[t].weight)
             if op.scaled:
-                weights[t] = weights[t] * load(&op.scale[v * LANES])
+                weights[t] = weights[t] * load(&op.scale[c])
+            if not patch.begins:
+                weights[t] = unshared(v, pitch, weights[t])
         if op.biased:
-            bias = load(&op.bias[v * LANES])
+            bias = load(&op.bias[c])
         for row in range(patch.rows):
-            source = patch.source + row * patch.source_row + v * LANES
-            target = patch.target + row * patch.target_row + v * LANES
+            source = patch.source + row * patch.source_row + c
+            target = patch.target + row * patch.target_row + c
             for _ in range(patch.columns):
                 total = bias
                 if not patch.begins:
@@ -175,14 +183,15 @@ cdef class DepthwiseWeightGradient(DepthwiseSweep):
     """Partial sums of x * dy, as [tap][channel]."""
 
     def __init__(self, Tensor x, Tensor dy, down, across):
-        super().__init__(x, dy, down, across, len(across.taps), x.pitch)
-        self.sums = Tensor(0, x.channels, len(down.taps) * len(across.taps), 1, x.pitch)
+        super().__init__(x, dy, down, across, len(across.taps), whole_vectors(x.pitch))
+        self.sums = Tensor(0, x.channels, len(down.taps) * len(across.taps), 1,
+                           whole_vectors(x.pitch))
 
     cdef void visit(self, const Job* job, Patch patch) noexcept nogil:
         if patch.count > 6:
-            accumulate_patch(patch, self.sums.pitch, sums_at(self.sums, job), HELD_TAPS)
+            accumulate_patch(patch, self.source.pitch, sums_at(self.sums, job), HELD_TAPS)
         elif patch.count:
-            accumulate_patch(patch, self.sums.pitch, sums_at(self.sums, job), 6)
+            accumulate_patch(patch, self.source.pitch, sums_at(self.sums, job), 6)
 
 
 cdef inline void accumulate_patch(Patch patch, Index pitch, real* sums, int held) noexcept nogil:
@@ -191,16 +200,17 @@ cdef inline void accumulate_patch(Patch patch, Index pitch, real* sums, int held
     cdef const real* x
     cdef const real* dy
     cdef real* target
-    cdef Index v, row, _
+    cdef Index v, c, row, _
     cdef int t
     for t in range(held):
         offsets[t] = patch.taps[min(t, patch.count - 1)].source
-    for v in range(pitch // LANES):
+    for v in range(vectors_in(pitch)):
+        c = vector_start(v, pitch)
         for t in range(held):
             totals[t] = splat(0)
         for row in range(patch.rows):
-            x = patch.source + row * patch.source_row + v * LANES
-            dy = patch.target + row * patch.target_row + v * LANES
+            x = patch.source + row * patch.source_row + c
+            dy = patch.target + row * patch.target_row + c
             for _ in range(patch.columns):
                 for t in range(held):
                     totals[t] = vfma(load(x + offsets[t]), load(dy), totals[t])
@@ -208,5 +218,5 @@ cdef inline void accumulate_patch(Patch patch, Index pitch, real* sums, int held
                 dy += patch.target_column
         for t in range(held):
             if t < patch.count:
-                target = sums + patch.taps[t].weight + v * LANES
-                store(target, load(target) + totals[t])
+                target = sums + patch.taps[t].weight + c
+                store(target, load(target) + unshared(v, pitch, totals[t]))

@@ -75,6 +75,17 @@ cdef inline vec only_first(Index count, vec values) noexcept nogil:
     return vselect(less(to_reals(count_from(0)), splat(<real>count)), values, splat(0))
 
 
+cdef inline Index vector_start(Index v, Index pitch) noexcept nogil:
+    """Where a pixel's vector v begins. Without padding, the last overlaps the one before it."""
+    return min(v * LANES, pitch - LANES)
+
+
+cdef inline vec unshared(Index v, Index pitch, vec values) noexcept nogil:
+    """Zero in the lanes of that overlap, so that nothing is added twice."""
+    cdef Index overlap = v * LANES - vector_start(v, pitch)
+    return vselect(less(to_reals(count_from(0)), splat(<real>overlap)), splat(0), values)
+
+
 cdef inline vec relu(vec x) noexcept nogil:
     return vmax(splat(0), x)  # keeps NaN
 

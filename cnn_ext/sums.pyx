@@ -4,7 +4,10 @@
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
-from cnn_ext.simd cimport LANES, at, if_any_winner, load, real, splat, store, sums_at, vec
+from cnn_ext.simd cimport (
+    LANES, at, if_any_winner, load, real, splat, store, sums_at, unshared, vec, vector_start,
+    vectors_in, whole_vectors,
+)
 
 
 cdef inline vec term(const real* source, const real* winners, Index offset) noexcept nogil:
@@ -68,17 +71,18 @@ cdef class BiasGradient(PixelOp):
 
     def __init__(self, Tensor dy, Tensor winners=None):
         super().__init__((dy, winners or dy), 1)
-        self.winners, self.sums = winners, Tensor(0, dy.channels, pitch=dy.pitch)
+        self.winners, self.sums = winners, Tensor(0, dy.channels, pitch=whole_vectors(dy.pitch))
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         cdef const real* dy = at(self.x, job) + offset
         cdef const real* winners = NULL if self.winners is None else at(self.winners, job) + offset
         cdef real* sums = sums_at(self.sums, job)
         cdef Index pitch = self.x.pitch, v, c
-        for v in range(pitch // LANES):
-            c = v * LANES
-            store(sums + c, load(sums + c) + sum_strided(dy + c, pixels, pitch,
-                                                         winners + c if winners else NULL))
+        cdef vec total
+        for v in range(vectors_in(pitch)):
+            c = vector_start(v, pitch)
+            total = sum_strided(dy + c, pixels, pitch, winners + c if winners else NULL)
+            store(sums + c, load(sums + c) + unshared(v, pitch, total))
 
 
 cdef class AddSums(Op):

@@ -216,6 +216,10 @@ class Layer:
     def _min_batch(self, shape: Shape) -> int:
         return 1
 
+    def _needs_padding(self, plan: Plan) -> bool:
+        """Whether a plan of this layer alone must pad its channels to whole vectors."""
+        return True
+
     def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
         """Where a plan that starts with this layer should copy its input to."""
         return plan.value(shape, needs_gradient)

@@ -96,6 +96,9 @@ class Conv2d(Compiled):
         shape = arrays["weight"].shape if "weight" in arrays else ()
         return shape[1] * self.groups if len(shape) == 4 and shape[1] else None
 
+    def _needs_padding(self, plan: Plan) -> bool:
+        return not self.in_channels == self.out_channels == self.groups >= plan.lanes
+
     def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
         # Channels are splat one by one, so a few of them need no padding to a whole vector.
         return plan.value(shape, needs_gradient, padded=self.groups > 1 or shape[0] >= 8)

@@ -39,6 +39,7 @@ class Plan:
     def __init__(self, kernels: Any, dtype: np.dtype[Any], batch: int, training: bool) -> None:
         self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
         self.lanes: int = kernels.lanes
+        self.padded = True  # whether channels are padded to whole vectors
         self.name = ""  # of the layer being added, for the profile
         self.learned: list[Parameter] = []  # those that get a gradient
         self.changed: list[Parameter] = []  # those that running the plan writes
@@ -52,7 +53,7 @@ class Plan:
         self._remakes: dict[Value, Callable[[], Value]] = {}
 
     def value(self, shape: Shape, needs_gradient: bool = False, *, padded: bool = True) -> Value:
-        lanes = self.lanes if padded else 1
+        lanes = self.lanes if padded and self.padded else 1
         return Value(self.batch, shape, lanes, self.training and needs_gradient)
 
     def zeros(self, *shape: int) -> Array:

@@ -43,6 +43,7 @@ def start_plan(
     else:
         kernels = runtime.load_kernels("float64")
     plan = Plan(kernels, dtype, shape[0], training)
+    plan.padded = layer._needs_padding(plan)
 
     def read() -> Value:
         return plan.read(layer._input(plan, shape[1:], input_gradient), 0, shape[1:])
