@@ -253,7 +253,6 @@ class NormTable(Op):
         self,
         table: _Array,
         channels: int,
-        copies: int,
         eps: float,
         gamma: _Array | None,
         beta: _Array | None,
@@ -280,7 +279,6 @@ class NormGradients(Op):
         self,
         partial: Tensor,
         table: _Array,
-        copies: int,
         values: float,
         dgamma: _Array | None,
         dbeta: _Array | None,
@@ -290,6 +288,22 @@ class NormBackward(NormPass):
     def __init__(
         self, tensors: tuple[Tensor, ...], table: _Array, rectify: bool, from_batch: bool
     ) -> None: ...
+
+# planes.pyx
+
+class PlaneOp(Op):
+    def __init__(self, tensors: tuple[Tensor, ...], table: _Array) -> None: ...
+
+class PlaneMoments(PlaneOp):
+    def __init__(self, tensors: tuple[Tensor, ...], table: _Array) -> None: ...
+
+class PlaneForward(PlaneOp): ...
+
+class PlaneGradientSums(PlaneOp):
+    def __init__(self, tensors: tuple[Tensor, ...], table: _Array) -> None: ...
+
+class PlaneBackward(PlaneOp):
+    def __init__(self, tensors: tuple[Tensor, ...], table: _Array, from_batch: bool) -> None: ...
 
 # activation.pyx
 

@@ -5,7 +5,6 @@
 #     dx = gamma * inverse_std * (dy - dbeta / m - xhat * dgamma / m)
 #
 # The operations of one layer meet in `table`, which has a column for each channel and these rows.
-# Where several samples are stacked as the channels of one, it has as many `copies` of each column.
 
 from libc.math cimport sqrt
 from libc.stdint cimport int64_t
@@ -91,18 +90,18 @@ cdef class NormTable(Op):
     cdef real[:, ::1] table
     cdef real[::1] running_mean, running_var
     cdef const real[::1] gamma, beta, folded_bias
-    cdef Index channels, copies
+    cdef Index channels
     cdef double eps
     cdef bint affine, folded
 
-    def __init__(self, real[:, ::1] table, Index channels, Index copies, double eps,
-                 const real[::1] gamma, const real[::1] beta, real[::1] running_mean,
-                 real[::1] running_var, const real[::1] folded_bias=None):
+    def __init__(self, real[:, ::1] table, Index channels, double eps, const real[::1] gamma,
+                 const real[::1] beta, real[::1] running_mean, real[::1] running_var,
+                 const real[::1] folded_bias=None):
         self.table, self.channels, self.eps, self.whole = table, channels, eps, True
         self.gamma, self.beta, self.affine = gamma, beta, gamma is not None
         self.running_mean, self.running_var = running_mean, running_var
         self.folded_bias, self.folded = folded_bias, folded_bias is not None
-        self.copies, self.cost = copies, 30.0 * channels
+        self.cost = 30.0 * channels
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Index c
@@ -120,15 +119,6 @@ cdef class NormTable(Op):
         self.table[SHIFT, c] = <real>((self.beta[c] if self.affine else 0)
                                       + (<real>mean - mean) * self.table[SCALE, c])
         self.table[XHAT_ERROR, c] = <real>((mean - <real>mean) * inverse_std)
-        copy_column(&self.table[0, c], self.table.shape[1], self.channels, self.copies)
-
-
-cdef inline void copy_column(real* column, Index pitch, Index channels,
-                             Index copies) noexcept nogil:
-    cdef Index copy, row
-    for copy in range(1, copies):
-        for row in range(NORM_TABLE_ROWS):
-            column[row * pitch + copy * channels] = column[row * pitch]
 
 
 cdef inline void merge_moments(double* total, const double* other, Index pitch,
@@ -165,9 +155,7 @@ cdef class NormStatistics(NormTable):
             total[COUNT * pitch] += count
             for c in range(pitch):
                 merge_moments(total + c, other + c, pitch, count)
-        for c in range(self.channels, self.channels * self.copies):
-            merge_moments(total + c % self.channels, total + c, pitch, total[COUNT * pitch])
-        count = total[COUNT * pitch] * self.copies
+        count = total[COUNT * pitch]
         self.batches[0] += 1
         if rate < 0:
             rate = 1.0 / self.batches[0]
@@ -201,12 +189,33 @@ cdef class NormPass(PixelOp):
         self.table, self.rectify = table, rectify
 
 
-cdef inline Channels channels_of(const real* table, Index pitch) noexcept nogil:
+cdef inline Channels channels_of(const real* table, Index pitch, bint single=False) noexcept nogil:
+    """The columns from `table` on or, if `single`, that one in every lane."""
+    cdef vec rows[NORM_TABLE_ROWS]
     cdef Channels c
-    c.mean, c.inverse_std = load(table + MEAN * pitch), load(table + INVERSE_STD * pitch)
-    c.scale, c.shift = load(table + SCALE * pitch), load(table + SHIFT * pitch)
-    c.mean_dy, c.mean_dy_xhat = load(table + MEAN_DY * pitch), load(table + MEAN_DY_XHAT * pitch)
+    cdef int row
+    for row in range(NORM_TABLE_ROWS):
+        if single:
+            rows[row] = splat(table[row * pitch])
+        else:
+            rows[row] = load(table + row * pitch)
+    c.mean, c.inverse_std = rows[<int>MEAN], rows[<int>INVERSE_STD]
+    c.scale, c.shift = rows[<int>SCALE], rows[<int>SHIFT]
+    c.mean_dy, c.mean_dy_xhat = rows[<int>MEAN_DY], rows[<int>MEAN_DY_XHAT]
     return c
+
+
+cdef inline vec xhat(Channels c, vec x) noexcept nogil:
+    return (x - c.mean) * c.inverse_std
+
+
+cdef inline vec normalised(Channels c, vec x) noexcept nogil:
+    return vfma(x - c.mean, c.scale, c.shift)
+
+
+cdef inline vec less_means(Channels c, vec x, vec dy) noexcept nogil:
+    """dy - dbeta / m - xhat * dgamma / m"""
+    return vfma(xhat(c, x), -c.mean_dy_xhat, dy - c.mean_dy)
 
 
 cdef class NormForward(NormPass):
@@ -224,7 +233,7 @@ cdef class NormForward(NormPass):
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
                 claim(y + next_run(pitch, pixels, v, i))
-                value = vfma(load(x + i * pitch + v * LANES) - c.mean, c.scale, c.shift)
+                value = normalised(c, load(x + i * pitch + v * LANES))
                 if rectify:
                     value = relu(value)
                 store(y + i * pitch + v * LANES, value)
@@ -244,19 +253,19 @@ cdef class NormGradientSums(NormPass):
         cdef Index pitch = self.x.pitch, v, i
         cdef bint rectify = self.rectify
         cdef Channels c
-        cdef vec centred, gradient, dbeta, dgamma
+        cdef vec value, gradient, dbeta, dgamma
         for v in range(pitch // LANES):
             c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
             dbeta, dgamma = splat(0), splat(0)
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
                 fetch(dy + next_run(pitch, pixels, v, i))
-                centred = load(x + i * pitch + v * LANES) - c.mean
+                value = load(x + i * pitch + v * LANES)
                 gradient = load(dy + i * pitch + v * LANES)
                 if rectify:
-                    gradient = relu_gradient(vfma(centred, c.scale, c.shift), gradient)
+                    gradient = relu_gradient(normalised(c, value), gradient)
                 dbeta = dbeta + gradient
-                dgamma = dgamma + gradient * (centred * c.inverse_std)
+                dgamma = dgamma + gradient * xhat(c, value)
             store(sums + v * LANES, load(sums + v * LANES) + dbeta)
             store(sums + pitch + v * LANES, load(sums + pitch + v * LANES) + dgamma)
 
@@ -267,30 +276,25 @@ cdef class NormGradients(Op):
     cdef Tensor partial
     cdef real[:, ::1] table
     cdef real[::1] dgamma, dbeta
-    cdef Index copies
     cdef real share
     cdef bint learning
 
-    def __init__(self, Tensor partial, real[:, ::1] table, Index copies, double values,
-                 real[::1] dgamma, real[::1] dbeta):
+    def __init__(self, Tensor partial, real[:, ::1] table, double values, real[::1] dgamma,
+                 real[::1] dbeta):
         self.partial, self.tensors, self.table, self.whole = partial, (partial,), table, True
         self.dgamma, self.dbeta, self.learning = dgamma, dbeta, dgamma is not None
-        self.copies, self.share, self.cost = copies, <real>(1 / values), 8.0 * partial.size
+        self.share, self.cost = <real>(1 / values), 8.0 * partial.size
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef const real* sums = <real*>self.partial.data
         cdef Index pitch = self.partial.pitch, sets = self.partial.count, v, c
-        cdef Index channels = self.partial.channels // self.copies
         if job.part:
             return
         for v in range(pitch // LANES):
             store(&self.table[MEAN_DY, v * LANES], sum_strided(sums + v * LANES, sets, 2 * pitch))
             store(&self.table[MEAN_DY_XHAT, v * LANES],
                   sum_strided(sums + pitch + v * LANES, sets, 2 * pitch))
-        for c in range(channels, self.partial.channels):
-            self.table[MEAN_DY, c % channels] += self.table[MEAN_DY, c]
-            self.table[MEAN_DY_XHAT, c % channels] += self.table[MEAN_DY_XHAT, c]
-        for c in range(channels):
+        for c in range(self.partial.channels):
             # The passes work xhat out from the rounded mean, so it is too large by XHAT_ERROR.
             self.table[MEAN_DY_XHAT, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY, c]
             if self.learning:
@@ -298,7 +302,6 @@ cdef class NormGradients(Op):
             self.table[MEAN_DY, c] *= self.share
             self.table[MEAN_DY_XHAT, c] *= self.share
             self.table[MEAN_DY, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY_XHAT, c]
-            copy_column(&self.table[0, c], self.table.shape[1], channels, self.copies)
 
 
 cdef class NormBackward(NormPass):
@@ -317,17 +320,17 @@ cdef class NormBackward(NormPass):
         cdef Index pitch = self.x.pitch, v, i
         cdef bint rectify = self.rectify, from_batch = self.from_batch
         cdef Channels c
-        cdef vec centred, gradient
+        cdef vec value, gradient
         for v in range(pitch // LANES):
             c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
                 fetch(dy + next_run(pitch, pixels, v, i))
                 claim(dx + next_run(pitch, pixels, v, i))
-                centred = load(x + i * pitch + v * LANES) - c.mean
+                value = load(x + i * pitch + v * LANES)
                 gradient = load(dy + i * pitch + v * LANES)
                 if rectify:
-                    gradient = relu_gradient(vfma(centred, c.scale, c.shift), gradient)
+                    gradient = relu_gradient(normalised(c, value), gradient)
                 if from_batch:
-                    gradient = vfma(centred * c.inverse_std, -c.mean_dy_xhat, gradient - c.mean_dy)
+                    gradient = less_means(c, value, gradient)
                 store(dx + i * pitch + v * LANES, gradient * c.scale)

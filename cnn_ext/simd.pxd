@@ -76,7 +76,7 @@ cdef inline vec only_first(Index count, vec values) noexcept nogil:
 
 
 cdef inline Index vector_start(Index v, Index pitch) noexcept nogil:
-    """Where a pixel's vector v begins. Without padding, the last overlaps the one before it."""
+    """Where vector v of `pitch` reals begins. Without padding, the last overlaps the one before."""
     return min(v * LANES, pitch - LANES)
 
 

@@ -34,6 +34,7 @@ class Layer:
 
     _is_pointwise: ClassVar[bool] = False
     _is_channelwise: ClassVar[bool] = False  # it can take the channels of several samples as one
+    _reads_planes: ClassVar[bool] = False  # alone, it can train in a planar plan
     _is_convolution: ClassVar[bool] = False
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]

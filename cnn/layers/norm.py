@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,11 +25,49 @@ def _new_table(plan: Plan, channels: int) -> Array:
     return plan.zeros(plan.kernels.NORM_TABLE_ROWS, -(-channels // plan.lanes) * plan.lanes)
 
 
+@dataclass
+class PixelPasses:
+    """The operations of a batch norm that visit every value."""
+
+    kernels: Any
+    table: Array
+    relu: bool
+    from_batch: bool
+
+    def moments(self, x: Value) -> Any:
+        return self.kernels.NormMoments(x)
+
+    def forward(self, x: Value, y: Value) -> Any:
+        return self.kernels.NormForward((x, y), self.table, self.relu)
+
+    def gradient_sums(self, x: Value, dy: Value) -> Any:
+        return self.kernels.NormGradientSums((x, dy), self.table, self.relu)
+
+    def backward(self, x: Value, dy: Value, dx: Value) -> Any:
+        return self.kernels.NormBackward((x, dy, dx), self.table, self.relu, self.from_batch)
+
+
+class PlanePasses(PixelPasses):
+    """The same in a planar plan, which has no ReLU."""
+
+    def moments(self, x: Value) -> Any:
+        return self.kernels.PlaneMoments((x,), self.table)
+
+    def forward(self, x: Value, y: Value) -> Any:
+        return self.kernels.PlaneForward((x, y), self.table)
+
+    def gradient_sums(self, x: Value, dy: Value) -> Any:
+        return self.kernels.PlaneGradientSums((x, dy), self.table)
+
+    def backward(self, x: Value, dy: Value, dx: Value) -> Any:
+        return self.kernels.PlaneBackward((x, dy, dx), self.table, self.from_batch)
+
+
 class BatchNorm(Compiled):
     """Normalises by the batch's statistics in training, and by their running means otherwise."""
 
     _size_name = "num_features"
-    _is_channelwise = True
+    _reads_planes = True
 
     def __init__(
         self,
@@ -64,9 +103,9 @@ class BatchNorm(Compiled):
     def _min_batch(self, shape: Shape) -> int:
         return 2 if math.prod(shape[1:]) == 1 and not self.frozen else 1
 
-    def _table_arguments(self, table: Array, copies: int = 1) -> tuple[Any, ...]:
+    def _table_arguments(self, table: Array) -> tuple[Any, ...]:
         arrays = map(self._storage, ("weight", "bias", "running_mean", "running_var"))
-        return table, self.num_features, copies, self.eps, *arrays
+        return table, self.num_features, self.eps, *arrays
 
     def _fold(self, plan: Plan, bias: Array | None) -> tuple[Array, Array]:
         """The scale and bias with which the convolution before can do this layer's work."""
@@ -76,52 +115,53 @@ class BatchNorm(Compiled):
         return table[plan.kernels.SCALE], table[plan.kernels.SHIFT]
 
     def _lower(self, plan: Plan, x: Value, relu: bool = False) -> Value:
-        kernels, table = plan.kernels, _new_table(plan, x.channels)
+        kernels, table = plan.kernels, _new_table(plan, self._size or 0)
         from_batch = plan.training and not self.frozen
-        learning, copies = from_batch and self.affine, x.channels // (self._size or 1)
+        passes = (PlanePasses if plan.planar else PixelPasses)(kernels, table, relu, from_batch)
         if from_batch:
-            self._add_statistics(plan, x, table, copies)
+            self._add_statistics(plan, x, passes)
         else:
-            plan.add_setup(kernels.NormTable(*self._table_arguments(table, copies)), "table")
+            plan.add_setup(kernels.NormTable(*self._table_arguments(table)), "table")
+        learning = from_batch and self.affine
 
         def apply() -> Value:
             y = plan.value(x.shape, x.needs_gradient or learning)
-            plan.add(kernels.NormForward((x, y), table, relu))
+            plan.add(passes.forward(x, y))
             return y
 
         y = plan.remakable(apply)
 
         def add_backward(dy: Value) -> None:
             if from_batch:
-                plan.add(partial := kernels.NormGradientSums((x, dy), table, relu), "sums")
+                plan.add(partial := passes.gradient_sums(x, dy), "sums")
                 gradients = [
                     plan.gradient_of(self._parameters[name]) if learning else None
                     for name in ("weight", "bias")
                 ]
-                values = plan.batch * copies * x.height * x.width
-                op = kernels.NormGradients(partial.sums, table, copies, values, *gradients)
+                values = plan.batch * math.prod(x.shape) // (self._size or 1)
+                op = kernels.NormGradients(partial.sums, table, values, *gradients)
                 plan.add(op, "sums")
                 dy = plan.recall(dy) if x.needs_gradient else dy
             if x.needs_gradient:
                 dx = plan.value(x.shape)
-                plan.add(kernels.NormBackward((x, dy, dx), table, relu, from_batch), "dx")
+                plan.add(passes.backward(x, dy, dx), "dx")
                 plan.send(x, dx)
 
         plan.on_backward(y, add_backward)
         return y
 
-    def _add_statistics(self, plan: Plan, x: Value, table: Array, copies: int) -> None:
+    def _add_statistics(self, plan: Plan, x: Value, passes: PixelPasses) -> None:
         if plan.batch < self._min_batch(x.shape):
             raise ValueError(
                 f"{type(self).__name__} cannot train on one value per channel: "
                 "use a batch of at least 2"
             )
-        plan.add(moments := plan.kernels.NormMoments(x), "statistics")
+        plan.add(moments := passes.moments(x), "statistics")
         op = plan.kernels.NormStatistics(
             moments.sums,
             -1 if self.momentum is None else self.momentum,
             self._storage("num_batches_tracked"),
-            *self._table_arguments(table, copies),
+            *self._table_arguments(passes.table),
         )
         plan.add(op, "statistics")
         plan.changed += [self._parameters[name] for name in STATISTICS]

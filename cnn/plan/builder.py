@@ -40,6 +40,7 @@ class Plan:
         self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
         self.lanes: int = kernels.lanes
         self.padded = True  # whether channels are padded to whole vectors
+        self.planar = False  # whether a sample is (1, channels, pixels), for a lone batch norm
         self.name = ""  # of the layer being added, for the profile
         self.learned: list[Parameter] = []  # those that get a gradient
         self.changed: list[Parameter] = []  # those that running the plan writes

@@ -144,9 +144,12 @@ class Runner:
             return np.empty(shape, FLOAT32)
         view, self._pending = training_view(layer, batch), None
         x = view.of(batch)
-        session = self._training.get(
-            (x.shape, view.stacked), lambda: Training(layer, x.shape, stacked=view.stacked)
-        )
+
+        def start() -> Training:
+            layer._build(batch.shape[1:])
+            return Training(layer, x.shape, planar=view.planar)
+
+        session = self._training.get((x.shape, view.planar), start)
         y = view.restore(session.forward(x), shape)
         self._pending = Pending(session, batch.shape, shape, view)
         return y

@@ -26,14 +26,12 @@ def start_plan(
     training: bool,
     input_gradient: bool = False,
     dtype: np.dtype[Any] = FLOAT32,
-    stacked: int = 1,
+    planar: bool = False,
 ) -> tuple[Plan, Value, Value]:
-    """A plan that reads a batch of `shape` from port 0 and runs `layer`; its x and y.
-
-    Each of its samples holds the channels of `stacked` real ones.
-    """
-    sample = shape[1:] if stacked == 1 else (shape[1] // stacked, *shape[2:])
-    layer._build(sample)
+    """A plan that reads a batch of `shape` from port 0 and runs `layer`; its x and y."""
+    sample = shape[1:]
+    if not planar:  # else the caller has, since it knows the real shape
+        layer._build(sample)
     if dtype == FLOAT32:
         kernels = runtime.kernels_for(
             (leaf.flops(given), leaf.output_shape(given)[0])
@@ -43,7 +41,7 @@ def start_plan(
     else:
         kernels = runtime.load_kernels("float64")
     plan = Plan(kernels, dtype, shape[0], training)
-    plan.padded = layer._needs_padding(plan)
+    plan.planar, plan.padded = planar, not planar and layer._needs_padding(plan)
 
     def read() -> Value:
         return plan.read(layer._input(plan, shape[1:], input_gradient), 0, shape[1:])
@@ -79,10 +77,10 @@ class Training:
     """A forward pass that keeps what the backward pass needs."""
 
     def __init__(
-        self, layer: Layer, shape: Shape, dtype: np.dtype[Any] = FLOAT32, stacked: int = 1
+        self, layer: Layer, shape: Shape, dtype: np.dtype[Any] = FLOAT32, planar: bool = False
     ) -> None:
         plan, x, y = start_plan(
-            layer, shape, training=True, input_gradient=True, dtype=dtype, stacked=stacked
+            layer, shape, training=True, input_gradient=True, dtype=dtype, planar=planar
         )
         plan.write(y, 1)
         forward = [*plan.setup, *plan.take_steps()]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cnn.layers.base import Layer
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+SMALLEST_PLANE = 16  # pixels: planes.pyx needs a whole vector of them
 
 
 def is_channels_last(array: Array) -> bool:
@@ -28,7 +29,7 @@ def empty_channels_last(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
 class View:
     """The batch as it is."""
 
-    stacked = 1  # the samples that the plan sees as one
+    planar = False
 
     def of(self, array: Array) -> Array:
         return array
@@ -59,15 +60,11 @@ def _fullest_stack(samples: int, channels: int) -> int:
     return min(divisors, key=lambda count: math.ceil(count * channels / 8) / count)
 
 
-class Stack(View):
-    """Several samples as the channels of one, where their own would leave most lanes idle."""
+class ChannelsFirst(View):
+    """A view whose results lie as NCHW, and are rearranged if x was channels-last."""
 
     def __init__(self, x: Array) -> None:
-        self.stacked = _fullest_stack(*x.shape[:2])
         self.channels_last = x.shape[1] > 1 and is_channels_last(x)
-
-    def of(self, array: Array) -> Array:
-        return array.reshape(len(array) // self.stacked, -1, *array.shape[2:])
 
     def restore(self, result: Array, shape: Shape) -> Array:
         if not self.channels_last:
@@ -77,6 +74,23 @@ class Stack(View):
         return restored
 
 
+class Stack(ChannelsFirst):
+    """Several samples as the channels of one, where their own would leave most lanes idle."""
+
+    def of(self, array: Array) -> Array:
+        stacked = _fullest_stack(*array.shape[:2])
+        return array.reshape(len(array) // stacked, -1, *array.shape[2:])
+
+
+class Planes(ChannelsFirst):
+    """Each channel as a row of a grey image, which needs no change of layout."""
+
+    planar = True
+
+    def of(self, array: Array) -> Array:
+        return array.reshape(len(array), 1, array.shape[1], -1)
+
+
 def inference_view(layer: Layer, x: Array) -> View:
     return Rows() if layer._is_pointwise and x.ndim > 2 and x.flags.c_contiguous else View()
 
@@ -84,6 +98,8 @@ def inference_view(layer: Layer, x: Array) -> View:
 def training_view(layer: Layer, x: Array) -> View:
     if layer._is_pointwise and is_channels_last(x) and not x.flags.c_contiguous:
         return ChannelsLastRows()
+    if layer._reads_planes and math.prod(x.shape[2:]) >= SMALLEST_PLANE:
+        return View() if is_channels_last(x) and x.shape[1] > 2 else Planes(x)
     if layer._is_channelwise and x.ndim == 4 and x.shape[1] <= 2 and x[0, 0].size > 1:
         return Stack(x)
     return inference_view(layer, x)

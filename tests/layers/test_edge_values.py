@@ -44,6 +44,7 @@ OTHERS = [
     cnn.Softmax(1),
     cnn.Normalize(0.5, 2),
     cnn.BatchNorm2d(5),
+    chain(cnn.BatchNorm2d(5)),  # in a model it runs on other kernels
     chain(cnn.BatchNorm2d(5), cnn.ReLU()),
     chain(cnn.Residual(cnn.LeakyReLU(0.5)), cnn.ReLU()),
     chain(cnn.Flatten(), cnn.Linear(None, 7)),
@@ -140,8 +141,9 @@ def test_the_largest_floats_do_not_overflow_on_the_way(both, layer):
 
 
 @pytest.mark.parametrize("mean", [1e3, 1e6, -1e7])
-def test_batch_norm_of_values_that_barely_vary(both, mean):
-    layer, x, dy = case_of(cnn.BatchNorm2d(5))
+@pytest.mark.parametrize("layer", [cnn.BatchNorm2d(5), chain(cnn.BatchNorm2d(5))], ids=repr)
+def test_batch_norm_of_values_that_barely_vary(both, layer, mean):
+    layer, x, dy = case_of(layer)
     x[:, 0] = 0
     assert_all_close(*both(layer, x + np.float32(mean), dy + 1))
 

@@ -87,7 +87,7 @@ def test_the_reference_matches_pytorch(name, torch, data):
 @given(data=st.data())
 def test_config_and_state_make_the_same_layer(name, data):
     layer, x, _ = data.draw(cases(LAYERS[name], largest=1000))
-    again = type(layer)(*(layer if name == "sequential" else ()), **layer.config())
+    again = type(layer)(*(layer if isinstance(layer, cnn.Sequential) else ()), **layer.config())
     again.load_state_dict(layer.state_dict())
     assert repr(again) == repr(layer)
     np.testing.assert_array_equal(again(x), layer(x))
@@ -106,13 +106,13 @@ def test_every_layer_is_in_the_table():
 
 
 @pytest.mark.kernels
-@given(case=cases(LAYERS["batch_norm"]), how=SPLITS)
-def test_running_statistics_match_the_reference(kernel_set, case, how):
+@given(case=cases(LAYERS["batch_norm"]), how=SPLITS, alone=st.booleans())
+def test_running_statistics_match_the_reference(kernel_set, case, how, alone):
     layer, x, _ = case
     with split(*how):
         for batch in (x, x / 2 + 1):
             expected = layer.state_dict()
             if not layer.frozen:
                 expected |= reference.running_statistics(layer, batch)
-            layer.forward(batch)
+            (layer if alone else cnn.Sequential(layer)).forward(batch)
             assert_all_close(layer.state_dict(), expected, 1e-6, floor=1)

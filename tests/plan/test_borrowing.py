@@ -18,26 +18,32 @@ pytestmark = pytest.mark.kernels
 
 
 def scattered(array):
-    """The same values, in a layout that no tensor has."""
-    return np.repeat(array, 2, axis=0)[::2] if len(array) > 1 else array.astype(np.float64)[::-1]
+    """The same values with their axes in the same order, but in a layout that no tensor has."""
+    wider = np.empty_like(array, shape=(2 * len(array), *array.shape[1:]))
+    wider[::2] = array
+    return wider[::2] if len(array) > 1 else array.astype(np.float64)[::-1]
 
 
-def before_a_hole(array):
-    """A read-only, channels-last copy that ends where readable memory does."""
+def before_a_hole(array, channel_axis=-1):
+    """A read-only copy, by default channels-last, that ends where readable memory does."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    pixels = np.moveaxis(array, 1, -1)
+    pixels = np.moveaxis(array, 1, channel_axis)
     result = memory[size - array.nbytes : size].view(array.dtype).reshape(pixels.shape)
     result[...] = pixels
     for start, length, access in (0, size, mmap.PROT_READ), (size, mmap.PAGESIZE, 0):
         address = ctypes.c_void_p(memory.ctypes.data + start)
         assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(length), access) == 0
-    return np.moveaxis(result, -1, 1)
+    return np.moveaxis(result, channel_axis, 1)
 
 
 def assert_layout_changes_nothing(layer, x, dy):
-    expected = passes(copy.deepcopy(layer), scattered(x), scattered(dy))
-    assert_same_bits(passes(layer, before_a_hole(x), before_a_hole(dy)), expected)
+    for axis in 1, -1:
+        guarded = before_a_hole(x, axis), before_a_hole(dy, axis)
+        # A batch norm sums along the planes of NCHW, so only arrays in one order agree to the bit.
+        plain = guarded if layer._reads_planes else (x, dy)
+        expected = passes(copy.deepcopy(layer), *map(scattered, plain))
+        assert_same_bits(passes(copy.deepcopy(layer), *guarded), expected)
 
 
 @given(data=st.data(), how=SPLITS)

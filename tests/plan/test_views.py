@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 from support import reference
-from support.checks import assert_all_close, assert_same_bits, channels_last, passes
+from support.checks import assert_all_close, assert_same_bits, channels_last, passes, split
 from support.table import make_case
 
 import cnn
@@ -14,24 +14,39 @@ from cnn.plan.views import is_channels_last, training_view
 pytestmark = pytest.mark.kernels
 
 
-@pytest.mark.parametrize("layer", [cnn.BatchNorm2d(None), cnn.MaxPool2d(2)], ids=repr)
+@pytest.mark.parametrize("layer", [cnn.AvgPool2d(3, 1), cnn.MaxPool2d(2)], ids=repr)
 @pytest.mark.parametrize(
     ("batch", "channels", "stacked"), [(64, 1, 8), (12, 2, 4), (7, 1, 7), (50, 1, 25), (37, 2, 1)]
 )
 def test_samples_with_few_channels_are_stacked(kernel_set, layer, batch, channels, stacked):
     layer, x, dy = make_case(copy.deepcopy(layer), (batch, channels, 5, 6))
-    x += np.arange(batch, dtype=np.float32)[:, None, None, None]
-    assert training_view(layer, x).stacked == stacked
-    twin, state = copy.deepcopy(layer), layer.state_dict()
-    expected = reference.passes(layer, x, dy)
-    if state:
-        state |= reference.running_statistics(layer, x)
+    assert training_view(layer, x).of(x).shape[1] == stacked * channels
     actual = passes(layer, x, dy)
-    assert_all_close(actual, expected)
-    assert_all_close(layer.state_dict(), state)
-    moved = passes(twin, channels_last(x), channels_last(dy))
+    assert_all_close(actual, reference.passes(layer, x, dy))
+    moved = passes(layer, channels_last(x), channels_last(dy))
     assert_same_bits(moved, actual)
     assert channels == 1 or (is_channels_last(moved["y"]) and is_channels_last(moved["dx"]))
+
+
+@pytest.mark.parametrize("how", [("as shipped", 1), ("shared out", 3)], ids=str)
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+@pytest.mark.parametrize(
+    "shape", [(3, 5, 3, 5), (3, 5, 4, 4), (37, 2, 17), (2, 1, 33, 63), (1, 9, 65, 65)], ids=str
+)
+def test_batch_norm_takes_planes_where_they_lie(kernel_set, shape, arrange, how):
+    kind = cnn.BatchNorm2d if len(shape) == 4 else cnn.BatchNorm1d
+    layer, x, dy = make_case(kind(None), shape)
+    x.T[...] += np.arange(len(x), dtype=np.float32)  # the partial sums then differ in origin
+    x = arrange(x)
+    transposed = arrange is channels_last and shape[1] > 2
+    assert training_view(layer, x).planar == (x[0, 0].size >= 16 and not transposed)
+    expected = reference.passes(layer, x, dy)
+    state = layer.state_dict() | reference.running_statistics(layer, x)
+    with split(*how):
+        actual = passes(layer, x, dy)
+    assert_all_close(actual, expected)
+    assert_all_close(layer.state_dict(), state)
+    assert shape[1] == 1 or is_channels_last(actual["y"]) == is_channels_last(x)
 
 
 @pytest.mark.parametrize("arrange", [channels_last, np.asarray])

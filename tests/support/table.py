@@ -96,6 +96,13 @@ def square_depthwise_convolution(draw):
 
 
 @entry
+def depthwise_convolution_in_a_model(draw):
+    """Only there are its channels padded."""
+    layer, shape = draw(LAYERS["depthwise_convolution"])
+    return cnn.Sequential(layer), shape
+
+
+@entry
 def winograd_convolution(draw):
     inputs, outputs = (draw(st.sampled_from([16, 17, 8, *around(32, 64), 80])) for _ in range(2))
     kernel, padding = draw(st.sampled_from([3, 5])), two(draw, 0, 5)
@@ -180,6 +187,13 @@ def batch_norm(draw):
     layer = kind(shape[0], draw(st.sampled_from([1e-3, 0.5])), momentum, draw(st.booleans()))
     layer.frozen = draw(st.integers(0, 3)) == 3
     return layer, shape
+
+
+@entry
+def batch_norm_in_a_model(draw):
+    """Alone, it mostly runs on other kernels."""
+    layer, shape = draw(LAYERS["batch_norm"])
+    return cnn.Sequential(layer), shape
 
 
 @entry
