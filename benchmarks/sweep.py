@@ -12,7 +12,7 @@ from benchmarks.contenders import EAGER_PEERS, TRAINING_PEERS, Case
 from benchmarks.networks import Layer, Network
 from benchmarks.report import MET, Row, Table, against_peers
 from benchmarks.speed import lineup, progress
-from benchmarks.timing import Arena
+from benchmarks.timing import Arena, HungError
 
 CHANNELS = (1, 2, 3, 5, 7, 8, 12, 13, 16, 17, 24, 31, 32, 33, 48, 64, 65, 96, 127, 128)
 BATCHES = (1, 2, 3, 7, 8, 16, 17, 32, 50, 64, 100, 128, 256, 512)
@@ -93,28 +93,32 @@ def draw(kind: str, seed: str) -> tuple[str, Case]:
             return f"{'×'.join(map(str, (batch, *network.input_shape)))} {text}", case
 
 
-def _worst_first(name: str, title: str, rows: list[Row]) -> Table:
+def _worst_first(name: str, title: str, rows: list[Row], remark: str = "") -> Table:
     rows.sort(key=lambda row: row["ratio"] / row["target"])
     met = sum(row["result"] == MET for row in rows)
     median = statistics.median(row["ratio"] for row in rows)
     note = f"ms; {met} of {len(rows)} meet the target, the median is {median:.2f}×; worst first"
-    return Table(name, f"{title} ({note})", rows, shown=WORST)
+    return Table(name, f"{title} ({note}{remark})", rows, shown=WORST)
 
 
 def _layers(options: Namespace, arena: Arena) -> Table:
     kinds = itertools.islice(itertools.cycle(KINDS), options.draws)
     cases = dict(draw(kind, f"{options.seed} layer {i}") for i, kind in enumerate(kinds))
-    rows = []
+    rows, left_out = [], ""
     for text in progress(list(cases)):
         for peer in lineup(options, EAGER_PEERS)[1:]:
             case = replace(cases[text], channels_last=peer == "torch-nhwc")
             if case.channels_last and len(case.network.input_shape) == 1:
                 continue
-            times = arena.compare(case, ["cnn", peer], seconds=0.02)
+            try:
+                times = arena.compare(case, ["cnn", peer], seconds=0.02, patience=60)
+            except HungError as error:  # oneDNN does on a rare shape
+                left_out += f"; left out {text}, where {error}"
+                continue
             row = against_peers({"cnn": times["cnn"], "torch": times[peer]}, 1)
             del row["fastest peer"]
             rows.append({"layer": text, "memory": "NHWC" if case.channels_last else "NCHW", **row})
-    return _worst_first("sweep-layers", "Single layers, forward and backward", rows)
+    return _worst_first("sweep-layers", "Single layers, forward and backward", rows, left_out)
 
 
 def _networks(options: Namespace, arena: Arena) -> Table:

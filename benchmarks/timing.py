@@ -7,13 +7,15 @@ another's, and let each start with the thread count and instruction set under te
 import importlib
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -114,25 +116,43 @@ def take_turn(worker: ProcessPoolExecutor, name: str, seconds: float) -> float:
     return worker.submit(run_round, name, seconds).result()
 
 
+class HungError(RuntimeError):
+    """A contender never gave its first answer."""
+
+
 class Arena(ExitStack):
     """The contenders' processes, started on first use and ended on leaving the `with` block."""
 
     def __init__(self, threads: int, rounds: int, **environment: str) -> None:
         super().__init__()
         self.threads, self.rounds, self.environment = threads, rounds, KEEP_MEMORY | environment
-        self._workers: dict[tuple[str, int], ProcessPoolExecutor] = {}
+        self._workers: dict[tuple[str, int], tuple[ProcessPoolExecutor, int]] = {}
+
+    def _key(self, name: str) -> tuple[str, int]:
+        return CONTENDERS[name].module, CONTENDERS[name].threads or self.threads
 
     def worker(self, name: str) -> ProcessPoolExecutor:
-        contender = CONTENDERS[name]
-        key = contender.module, contender.threads or self.threads
-        if key not in self._workers:
-            self._workers[key] = self.enter_context(start_worker(key[1], self.environment))
-        return self._workers[key]
+        if (key := self._key(name)) not in self._workers:
+            worker = self.enter_context(start_worker(key[1], self.environment))
+            self._workers[key] = worker, worker.submit(os.getpid).result()
+        return self._workers[key][0]
 
-    def compare(self, case: Case, names: Sequence[str], seconds: float = 0.1) -> dict[str, float]:
+    def gather(self, calls: Mapping[str, Callable[[], Any]], patience: float) -> dict[str, Any]:
+        """Each call's result in its contender's process. A process that hangs is ended."""
+        jobs = {name: self.worker(name).submit(call) for name, call in calls.items()}
+        _, late = wait(jobs.values(), patience)
+        if hung := [name for name, job in jobs.items() if job in late]:
+            for key in set(map(self._key, hung)):
+                os.kill(self._workers.pop(key)[1], signal.SIGKILL)
+            raise HungError(f"{' and '.join(hung)} gave no answer in {patience:g} s")
+        return {name: job.result() for name, job in jobs.items()}
+
+    def compare(
+        self, case: Case, names: Sequence[str], seconds: float = 0.1, patience: float = 900
+    ) -> dict[str, float]:
         """Seconds a call for each contender, once all are seen to give the same answers."""
-        preparing = {name: self.worker(name).submit(prepare, name, case) for name in names}
-        check_agreement({name: job.result() for name, job in preparing.items()})
+        preparing = {name: partial(prepare, name, case) for name in names}
+        check_agreement(self.gather(preparing, patience))
         for name in names:
             self.worker(name).submit(settle).result()
         turns = {name: partial(take_turn, self.worker(name), name, seconds) for name in names}

@@ -1,6 +1,8 @@
 """The benchmark harness's own logic. Nothing here needs a peer or depends on a time."""
 
 import os
+import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -61,6 +63,14 @@ def test_a_worker_starts_under_its_own_environment():
             "on",
         ]
     assert dict(os.environ) == before
+
+
+def test_a_contender_that_hangs_is_named_and_replaced():
+    with timing.Arena(threads=2, rounds=1) as arena:
+        before = arena.gather({"cnn": os.getpid}, 300)
+        with pytest.raises(timing.HungError, match="cnn gave no answer"):
+            arena.gather({"cnn": partial(time.sleep, 600)}, 0.1)
+        assert arena.gather({"cnn": os.getpid}, 300) != before
 
 
 @pytest.mark.parametrize(("ours", "result"), [(1.0, "met"), (2.0, "missed"), (4.0, "slower")])
