@@ -26,8 +26,8 @@ model:
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
 optimizer: {AdamW: {lr: 0.006, betas: [0.9, 0.99], weight_decay: 0.1}}
 schedule: {OneCycle: {rise: 0.2}}
-augment: [{Affine: {degrees: 15, scale: 0.15, shear: 10, pixels: 2}}, {Erase: {area: 0.08}}]
-epochs: 22
+augment: [{Affine: {degrees: 10, scale: 0.1, shear: 8, pixels: 1.5}}]
+epochs: 18
 min_steps: 1000
 batch_size: 128
 validation: 0  # at a few mistakes in a thousand, a held-out share would pick an epoch by chance
