@@ -69,8 +69,9 @@ class ChannelsFirst(View):
     def restore(self, result: Array, shape: Shape) -> Array:
         if not self.channels_last:
             return result.reshape(shape)
-        restored = empty_channels_last(shape, result.dtype)
-        restored[...] = result.reshape(shape)
+        restored, planes = empty_channels_last(shape, result.dtype), result.reshape(shape)
+        for channel in range(shape[1]):  # in one assignment, the inner loop would be over these few
+            restored[:, channel] = planes[:, channel]
         return restored
 
 
