@@ -13,7 +13,8 @@ from libc.string cimport memset
 from cnn_ext.engine cimport Index, Job, Op, Tensor
 from cnn_ext.simd cimport (
     LANES, WIDE_LANES, at, claim, fetch, fma_wide, load, load_wide, load_widened, real, relu,
-    relu_gradient, splat, splat_wide, store, store_wide, sums_at, vec, vfma, wide,
+    relu_gradient, splat, splat_wide, store, store_wide, sums_at, unshared, vec, vector_start,
+    vectors_in, vfma, whole_vectors, wide,
 )
 
 cpdef enum:
@@ -43,26 +44,29 @@ cdef class NormMoments(PixelOp):
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         cdef const real* x = at(self.x, job) + offset
         cdef double* sums = <double*>sums_at(self.sums, job)
-        cdef Index pitch = self.x.pitch, v, i, c
+        cdef Index pitch = self.x.pitch, v, start, i, c
         cdef wide origin[2]
         cdef Moments even[2]  # two sets of sums, so that neither waits for its last addition
         cdef Moments odd[2]
         cdef int half
-        for v in range(pitch // LANES):
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
             for half in range(LANES // WIDE_LANES):
-                origin[half] = load_wide(sums + ORIGIN * pitch + v * LANES + half * WIDE_LANES)
+                origin[half] = load_wide(sums + ORIGIN * pitch + start + half * WIDE_LANES)
                 even[half].deviations = even[half].squares = splat_wide(0)
                 odd[half] = even[half]
             for i in range(0, pixels - 1, 2):
                 fetch(x + next_run(pitch, pixels, v, i))
-                add_pixel(even, x + i * pitch + v * LANES, origin)
-                add_pixel(odd, x + (i + 1) * pitch + v * LANES, origin)
+                add_pixel(even, x + i * pitch + start, origin)
+                add_pixel(odd, x + (i + 1) * pitch + start, origin)
             if pixels % 2:
-                add_pixel(even, x + (pixels - 1) * pitch + v * LANES, origin)
+                add_pixel(even, x + (pixels - 1) * pitch + start, origin)
             for half in range(LANES // WIDE_LANES):
-                c = v * LANES + half * WIDE_LANES
-                add_to(sums + DEVIATIONS * pitch + c, even[half].deviations + odd[half].deviations)
-                add_to(sums + SQUARES * pitch + c, even[half].squares + odd[half].squares)
+                c = start + half * WIDE_LANES
+                add_to(sums + DEVIATIONS * pitch + c, even[half].deviations + odd[half].deviations,
+                       v * LANES - c)
+                add_to(sums + SQUARES * pitch + c, even[half].squares + odd[half].squares,
+                       v * LANES - c)
         sums[COUNT * pitch] += pixels
 
 
@@ -76,8 +80,16 @@ cdef inline void add_pixel(Moments* sums, const real* x, const wide* origin) noe
         sums[half].squares = fma_wide(deviation, deviation, sums[half].squares)
 
 
-cdef inline void add_to(double* total, wide amount) noexcept nogil:
-    store_wide(total, load_wide(total) + amount)
+cdef inline void add_to(double* total, wide amount, Index overlap) noexcept nogil:
+    """The first `overlap` lanes were added with the vector before."""
+    cdef double each[WIDE_LANES]
+    cdef Index i
+    if overlap <= 0:
+        store_wide(total, load_wide(total) + amount)
+        return
+    store_wide(each, amount)
+    for i in range(overlap, WIDE_LANES):
+        total[i] += each[i]
 
 
 cdef class NormTable(Op):
@@ -224,19 +236,20 @@ cdef class NormForward(NormPass):
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         cdef const real* x = at(self.x, job) + offset
         cdef real* y = at(self.second, job) + offset
-        cdef Index pitch = self.x.pitch, v, i
+        cdef Index pitch = self.x.pitch, v, start, i
         cdef bint rectify = self.rectify
         cdef Channels c
         cdef vec value
-        for v in range(pitch // LANES):
-            c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
+            c = channels_of(&self.table[0, start], self.table.shape[1])
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
                 claim(y + next_run(pitch, pixels, v, i))
-                value = normalised(c, load(x + i * pitch + v * LANES))
+                value = normalised(c, load(x + i * pitch + start))
                 if rectify:
                     value = relu(value)
-                store(y + i * pitch + v * LANES, value)
+                store(y + i * pitch + start, value)
 
 
 cdef class NormGradientSums(NormPass):
@@ -244,30 +257,32 @@ cdef class NormGradientSums(NormPass):
 
     def __init__(self, tuple tensors, table, rectify):
         super().__init__(tensors, table, rectify)
-        self.sums = Tensor(0, self.x.channels, 2, 1, self.x.pitch)
+        self.sums = Tensor(0, self.x.channels, 2, 1, whole_vectors(self.x.pitch))
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         cdef const real* x = at(self.x, job) + offset
         cdef const real* dy = at(self.second, job) + offset
         cdef real* sums = sums_at(self.sums, job)
-        cdef Index pitch = self.x.pitch, v, i
+        cdef Index pitch = self.x.pitch, v, start, i
         cdef bint rectify = self.rectify
         cdef Channels c
         cdef vec value, gradient, dbeta, dgamma
-        for v in range(pitch // LANES):
-            c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
+            c = channels_of(&self.table[0, start], self.table.shape[1])
             dbeta, dgamma = splat(0), splat(0)
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
                 fetch(dy + next_run(pitch, pixels, v, i))
-                value = load(x + i * pitch + v * LANES)
-                gradient = load(dy + i * pitch + v * LANES)
+                value = load(x + i * pitch + start)
+                gradient = load(dy + i * pitch + start)
                 if rectify:
                     gradient = relu_gradient(normalised(c, value), gradient)
                 dbeta = dbeta + gradient
                 dgamma = dgamma + gradient * xhat(c, value)
-            store(sums + v * LANES, load(sums + v * LANES) + dbeta)
-            store(sums + pitch + v * LANES, load(sums + pitch + v * LANES) + dgamma)
+            store(sums + start, load(sums + start) + unshared(v, pitch, dbeta))
+            start += self.sums.pitch
+            store(sums + start, load(sums + start) + unshared(v, pitch, dgamma))
 
 
 cdef class NormGradients(Op):
@@ -317,20 +332,21 @@ cdef class NormBackward(NormPass):
         cdef const real* x = at(self.x, job) + offset
         cdef const real* dy = at(self.second, job) + offset
         cdef real* dx = at(self.third, job) + offset
-        cdef Index pitch = self.x.pitch, v, i
+        cdef Index pitch = self.x.pitch, v, start, i
         cdef bint rectify = self.rectify, from_batch = self.from_batch
         cdef Channels c
         cdef vec value, gradient
-        for v in range(pitch // LANES):
-            c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
+            c = channels_of(&self.table[0, start], self.table.shape[1])
             for i in range(pixels):
                 fetch(x + next_run(pitch, pixels, v, i))
                 fetch(dy + next_run(pitch, pixels, v, i))
                 claim(dx + next_run(pitch, pixels, v, i))
-                value = load(x + i * pitch + v * LANES)
-                gradient = load(dy + i * pitch + v * LANES)
+                value = load(x + i * pitch + start)
+                gradient = load(dy + i * pitch + start)
                 if rectify:
                     gradient = relu_gradient(normalised(c, value), gradient)
                 if from_batch:
                     gradient = less_means(c, value, gradient)
-                store(dx + i * pitch + v * LANES, gradient * c.scale)
+                store(dx + i * pitch + start, gradient * c.scale)

@@ -103,6 +103,9 @@ class BatchNorm(Compiled):
     def _min_batch(self, shape: Shape) -> int:
         return 2 if math.prod(shape[1:]) == 1 and not self.frozen else 1
 
+    def _needs_padding(self, plan: Plan) -> bool:
+        return (self._size or 0) < plan.lanes
+
     def _table_arguments(self, table: Array) -> tuple[Any, ...]:
         arrays = map(self._storage, ("weight", "bias", "running_mean", "running_var"))
         return table, self.num_features, self.eps, *arrays
