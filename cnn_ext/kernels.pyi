@@ -134,15 +134,23 @@ class DepthwiseWeightGradient(DepthwiseSweep):
 class ScatterGradient(Op):
     def __init__(self, dy: Tensor, dx: Tensor, down: Any, across: Any, packed: _Array) -> None: ...
 
-# winners.pyx
+# patches.pyx
 
 def vectors_held(vectors: int) -> int: ...
 
-class WinnersWeightGradient(Sweep):
-    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any, winners: Tensor) -> None: ...
+class PatchSweep(Sweep):
+    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any, pooled: bool) -> None: ...
 
-class AddWinnersSums(AddSums):
+class PatchWeightGradient(PatchSweep):
+    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any) -> None: ...
+
+class AddPatchSums(AddSums):
     def __init__(self, partial: Tensor, gradient: _Array, x: Tensor) -> None: ...
+
+# winners.pyx
+
+class WinnersWeightGradient(PatchSweep):
+    def __init__(self, x: Tensor, dy: Tensor, down: Any, across: Any, winners: Tensor) -> None: ...
 
 class BorderWeights(Op):
     def __init__(self, weight: _Array, outputs: int, allocate: Callable[..., _Array]) -> None: ...

@@ -4,16 +4,16 @@
 #     dweight[o] = sum over windows of dy[o] * (the patch of x under the winner of channel o)
 #     dx under a window += sum over o of dy[o] * (weight[o], moved to the winner of channel o)
 #
-# Each out channel has its own winner, so vectors run along a kernel row of in channels instead.
-# The stride is 1, and there is no dilation.
+# Each out channel has its own winner, so vectors run along a kernel row of in channels instead,
+# as in patches.pyx. The stride is 1, and there is no dilation.
 
 from libc.math cimport NAN, isfinite
-from libc.string cimport memmove, memset
+from libc.string cimport memmove
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.simd cimport (
-    LANES, at, equal, fence, if_any_winner, less, load, load_bits, mask, only_first, opaque, real,
-    real_bits, splat, store, store_bits, sum_lanes, sums_at, vec, vectors_in, vfma, whole_vectors,
+    LANES, at, equal, if_any_winner, less, load, load_bits, mask, only_first, real, real_bits,
+    splat, store, store_bits, sum_lanes, sums_at, vec, vectors_in, whole_vectors,
 )
 
 import numpy as np
@@ -21,108 +21,32 @@ import numpy as np
 cdef enum:
     PICKED_WINDOWS = 128  # whose winners are located at once
 
-# Patch k of `count` starts at source + places[k * step], and is weighed by amounts[k * step].
-cdef struct Picks:
-    const real* source
-    const real* amounts
-    const real_bits* places
-    Index count
-
 
 cdef inline mask place_in_window(vec winner, real_bits pitch, real_bits line) noexcept nogil:
     cdef mask right = equal(winner, splat(1)) | equal(winner, splat(3))
     return (right & pitch) + (less(splat(1), winner) & line)
 
 
-cdef inline void add_rounds(const Picks* p, Index step, const Index* vectors, const Index* spots,
-                            Index count, real* target, int held) noexcept nogil:
-    cdef vec totals[9]
-    cdef Index offsets[9]
-    cdef const real* patch
-    cdef vec amount
-    cdef Index k
-    cdef int t
-    while count > 0:
-        for t in range(held):
-            offsets[t], totals[t] = vectors[t], splat(0)
-        for k in range(p.count):
-            patch, amount = opaque(p.source + p.places[k * step]), splat(p.amounts[k * step])
-            for t in range(held):
-                totals[t] = vfma(amount, load(patch + offsets[t]), totals[t])
-        fence()
-        for t in range(held):
-            if t < count:
-                store(target + spots[t], load(target + spots[t]) + totals[t])
-        vectors, spots, count = vectors + held, spots + held, count - held
-
-
-cdef inline void add_picks(const Picks* p, Index step, const Index* vectors, const Index* spots,
-                           Index count, real* target, int held) noexcept nogil:
-    """target[spots[i]] += the weighed sum of the patches at vectors[i], `held` i at a time."""
-    if held == 3:
-        add_rounds(p, step, vectors, spots, count, target, 3)
-    elif held == 5:
-        add_rounds(p, step, vectors, spots, count, target, 5)
-    elif held == 8:
-        add_rounds(p, step, vectors, spots, count, target, 8)
-    else:
-        add_rounds(p, step, vectors, spots, count, target, 9)
-
-
-cpdef int vectors_held(Index vectors):
-    """How many sums to keep in registers, so that few are wasted in the last round."""
-    return min([(ceil_div(vectors, held) * (held + 3), held) for held in (3, 5, 8, 9)])[1]
-
-
-cdef padded_to_rounds(table, Index held):
-    return np.pad(table, (0, ceil_div(len(table), held) * held - len(table)), "edge")
-
-
-cdef class WinnersWeightGradient(Sweep):
-    """Partial sums, as [out channel][kernel row][the row's pixels, in whole vectors]."""
-
+cdef class WinnersWeightGradient(PatchSweep):
     cdef Tensor winners
     cdef const Index[::1] corners  # the offset of each window
-    cdef const Index[::1] vectors, spots  # of a patch: their offsets into x, and into the sums
-    cdef int held
 
     def __init__(self, Tensor x, Tensor dy, down, across, Tensor winners):
-        super().__init__(x, dy, down, across, 1, 0, True)
+        super().__init__(x, dy, down, across, True)
         self.winners, self.tensors = winners, (x, dy, winners)
-        self.overread = None if self.padded else x
         self.corners = np.reshape(self.pixels, (-1, 2, across.count))[:, 0, ::2].flatten()
-        row = whole_vectors(len(across.taps) * x.pitch)
-        vectors = outer_sum(np.arange(len(down.taps)) * self.line, np.arange(1),
-                            np.arange(0, row, LANES))
-        self.held = vectors_held(len(vectors))
-        self.vectors = padded_to_rounds(vectors, self.held)
-        self.spots = offsets(len(vectors), LANES)
-        self.sums = Tensor(0, row, dy.channels, len(down.taps))
-        sets = affordable_sums(self.sums.size, dy.count * dy.height * dy.width, 48)
-        self.grain = ceil_div(dy.count, sets)
-        self.max_parts = max(1, min(dy.height, sets // dy.count))
-        self.max_blocks = dy.pitch // LANES
-        self.cost = 0.7 * dy.count * dy.height * dy.width * dy.channels * len(self.vectors)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span rows = share(self.target.height, job.part, job.parts)
-        cdef Span outputs = share(self.max_blocks, job.block, job.blocks)
-        cdef Index size = self.sums.width * self.sums.pitch
-        outputs.start, outputs.stop = outputs.start * LANES, min(outputs.stop * LANES, self.outputs)
-        if job.fresh:
-            memset(sums_at(self.sums, job) + outputs.start * size, 0,
-                   (outputs.stop - outputs.start) * size * sizeof(real))
-        self.sweep(job, rows, outputs)
+        PatchSweep.run(self, job)
         if job.part == 0 and not all_finite(at(self.source, job), job.count * self.source.size):
-            self.spoil(job, outputs)
+            self.spoil(job, self.outputs_of(job))
 
     cdef void visit(self, const Job* job, const real* window, real* dy, Index pixels,
                     Span outputs, bint first) noexcept nogil:
         cdef real_bits places[PICKED_WINDOWS * LANES]
         cdef real amounts[PICKED_WINDOWS * LANES]
         cdef const real* winners = beside(self.winners, self.target, dy, job)
-        cdef Index pitch = self.target.pitch, size = self.sums.width * self.sums.pitch
-        cdef Index run, start, o, k
+        cdef Index pitch = self.target.pitch, run, start, o, k
         cdef vec winner
         cdef Picks p
         p.source = window
@@ -137,8 +61,7 @@ cdef class WinnersWeightGradient(Sweep):
                     store(amounts + k * LANES,
                           if_any_winner(winner, load(dy + (start + k) * pitch + o)))
                 p.places, p.amounts = places + o % LANES, amounts + o % LANES
-                add_picks(&p, LANES, &self.vectors[0], &self.spots[0], self.spots.shape[0],
-                          sums_at(self.sums, job) + o * size, self.held)
+                self.add(job, &p, LANES, o)
 
     cdef void spoil(self, const Job* job, Span outputs) noexcept nogil:
         """A skipped product with an x that is not finite is NaN. It spreads to all the taps."""
@@ -158,30 +81,6 @@ cdef bint all_finite(const real* values, Index count) noexcept nogil:
     """True proves it. False may also come from a padding lane, or an overflow."""
     return count >= LANES and isfinite(sum_lanes(
         sum_strided(values, count // LANES, LANES) + load(values + count - LANES)))
-
-
-cdef class AddWinnersSums(AddSums):
-    """Turns those sums into the weights' own order, [kernel row][kernel column][in][out]."""
-
-    cdef Index inputs, pitch
-
-    def __init__(self, Tensor partial, real[:, ::1] gradient, Tensor x):
-        super().__init__(partial, gradient)
-        self.inputs, self.pitch = x.channels, x.pitch
-        self.max_parts = ceil_div(partial.height, 16)
-
-    cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.max_parts, job.part, job.parts)
-        cdef Index taps = self.gradient.shape[0] // self.inputs, across = taps // self.partial.width
-        cdef Index size = self.partial.width * self.partial.pitch, tap
-        cdef const real* total = <real*>self.partial.data
-        mine.start, mine.stop = mine.start * 16, min(mine.stop * 16, self.partial.height)
-        self.add_rows(mine)
-        for tap in range(taps if mine.start < mine.stop else 0):
-            move(grid(total + mine.start * size + tap // across * self.partial.pitch
-                      + tap % across * self.pitch, size, 1),
-                 grid(&self.gradient[tap * self.inputs, mine.start], 1, self.gradient.shape[1]),
-                 mine.stop - mine.start, self.inputs)
 
 
 cdef class BorderWeights(Op):

@@ -26,6 +26,13 @@ class Costs:
     def _taps(self) -> int:
         return self.axes[0].kernel * self.axes[1].kernel
 
+    def _patch_vectors(self, x: Value) -> int:
+        return self.axes[0].kernel * -(-self.axes[1].kernel * x.pitch // self.plan.lanes)
+
+    def _per_patch(self, vectors: int) -> float:
+        held = int(self.plan.kernels.vectors_held(vectors))
+        return -(-vectors // held) * (0.8 * held + 1.7)
+
     def winograd_pays(self, source: Value, target: Value) -> bool:
         return self.winograd(source, target) < self.direct(source, target)
 
@@ -37,8 +44,10 @@ class Costs:
 
     def winners_pay_for_weights(self, x: Value, dy: Value) -> bool:
         unpooled = min(self.winograd(x, dy), self.tile(x, dy)) + 1.5 * dy.size / self.plan.lanes
-        row = -(-self.axes[1].kernel * x.pitch // self.plan.lanes)
-        return self.winners(x, dy, self.axes[0].kernel * row) < min(unpooled, self.strips(x, dy))
+        return self.winners(x, dy, self._patch_vectors(x)) < min(unpooled, self.strips(x, dy))
+
+    def patches_pay(self, x: Value, dy: Value) -> bool:
+        return 1.15 * self.patches(x, dy) < min(self.winograd(x, dy), self.direct(x, dy))
 
     def winners_pay_for_input(self, dy: Value, dx: Value) -> bool:
         vectors = math.prod(axis.kernel + 1 for axis in self.axes) * dx.pitch // self.plan.lanes
@@ -47,7 +56,10 @@ class Costs:
 
     def input_gradient(self, dy: Value, dx: Value) -> float:
         strides = self.axes[0].stride * self.axes[1].stride
-        return min(self.scatter(dy, dx), self.winograd(dy, dx), self.direct(dy, dx) / strides)
+        reached = math.prod(min(axis.kernel / axis.stride, 1) for axis in self.axes)
+        zeroing = (1 - reached) * dx.height * dx.width * (dx.pitch / self.plan.lanes + 8)
+        direct = self.direct(dy, dx) / strides + zeroing
+        return min(self.scatter(dy, dx), self.winograd(dy, dx), direct)
 
     def direct(self, source: Value, target: Value) -> float:
         return min(self.strips(source, target), self.tile(source, target))
@@ -87,6 +99,11 @@ class Costs:
         longest = max((x.width + y.width) * x.pitch * self.axes[0].kernel, y.channels * vectors)
         if not self._is_plain or longest > WINNERS_REACH:
             return math.inf
-        held = int(self.plan.kernels.vectors_held(vectors))
-        per_winner = -(-vectors // held) * (0.8 * held + 1.7)
-        return (y.height // 2) * (y.width // 2) * y.channels * per_winner
+        return (y.height // 2) * (y.width // 2) * y.channels * self._per_patch(vectors)
+
+    def patches(self, x: Value, dy: Value) -> float:
+        pixels = math.prod(max(a.inputs, a.outputs * a.stride + a.kernel) for a in self.axes)
+        too_far = x.count * pixels * x.pitch >= 2**31  # for the offset of a patch
+        if self.groups > 1 or too_far or any(axis.dilation > 1 for axis in self.axes):
+            return math.inf
+        return dy.height * dy.width * dy.channels * self._per_patch(self._patch_vectors(x))

@@ -78,7 +78,10 @@ class Passes:
         elif pool and costs.winners_pay_for_weights(x, y):
             walks = [axis.paired() for axis in self.axes]
             op = kernels.WinnersWeightGradient(x, dy, *walks, pool.winners)
-            method, adder = " (winners)", partial(kernels.AddWinnersSums, x=x)
+            method, adder = " (winners)", partial(kernels.AddPatchSums, x=x)
+        elif costs.patches_pay(x, y):
+            op = kernels.PatchWeightGradient(x, unpooled(dy), *walks)
+            method, adder = " (patches)", partial(kernels.AddPatchSums, x=x)
         elif costs.winograd_pays(x, y):
             op = kernels.WinogradWeightGradient(x, unpooled(dy), *walks, plan.zeros)
             method = " (Winograd)"

@@ -5,6 +5,7 @@ from support.checks import assert_all_close, assert_close, passes, split
 from support.table import make_case
 
 import cnn
+from cnn.plan.sessions import Training
 
 
 def uses_winograd(layer, x):
@@ -109,6 +110,21 @@ def test_shapes_beyond_those_that_the_table_draws(kernel_set, arguments, shape, 
     layer, x, dy = make_case(cnn.Conv2d(*arguments), shape)
     with split("as shipped", threads):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("arguments", "shape", "method"),
+    [
+        ((24, 1, 7, 2, 3), (5, 24, 50, 13), "dweight (patches)"),
+        ((1, 1, 7, 3), (2, 1, 109, 132), "dweight (patches)"),
+        ((32, 3, 1, 3), (4, 32, 26, 35), "dx (scattered)"),
+    ],
+)
+def test_narrow_and_sparse_convolutions_get_their_own_methods(kernel_set, arguments, shape, method):
+    layer, x, dy = make_case(cnn.Conv2d(*arguments), shape)
+    assert f"Conv2d {method}" in [op.label for op in Training(layer, shape).programs[1].ops]
+    assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5)
 
 
 @pytest.mark.parametrize(

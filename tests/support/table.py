@@ -67,6 +67,13 @@ def first_convolution(draw):
 
 
 @entry
+def narrowing_convolution(draw):
+    inputs, outputs = draw(CHANNELS), draw(st.integers(1, 3))
+    layer = cnn.Conv2d(inputs, outputs, two(draw, 1, 7), two(draw, 1, 3), two(draw, 0, 3))
+    return layer, image(draw, inputs)
+
+
+@entry
 def strip_convolution(draw):
     inputs, outputs = (draw(st.sampled_from([1, 3, 4, 2, 7, 8, 16])) for _ in range(2))
     kernel = draw(st.sampled_from([3, 5, 1, 2])), draw(st.sampled_from([3, 5]))
