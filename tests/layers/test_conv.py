@@ -116,7 +116,7 @@ def test_shapes_beyond_those_that_the_table_draws(kernel_set, arguments, shape, 
 @pytest.mark.parametrize(
     ("arguments", "shape", "method"),
     [
-        ((24, 1, 7, 2, 3), (5, 24, 50, 13), "dweight (patches)"),
+        ((24, 2, 7, 2, 3), (5, 24, 50, 13), "dweight (patches)"),
         ((1, 1, 7, 3), (2, 1, 109, 132), "dweight (patches)"),
         ((32, 3, 1, 3), (4, 32, 26, 35), "dx (scattered)"),
     ],
