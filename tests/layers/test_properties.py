@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import reference
-from support.checks import SPLITS, assert_all_close, assert_same_bits, passes, split
+from support.checks import SPLITS, assert_all_close, assert_close, assert_same_bits, passes, split
 from support.table import LAYERS, cases
 
 import cnn
@@ -25,8 +25,11 @@ def test_outputs_and_gradients_match_the_reference(name, kernel_set, data, how):
     expected = reference.passes(layer, x, dy)
     with split(*how):
         actual = passes(layer, x, dy)
-    # The inputs are of order 1, so a result far below that comes from cancellation.
-    assert_all_close(actual, expected, tolerance=3e-5, floor=1)
+    assert actual.keys() == expected.keys()
+    for key in expected:
+        # The inputs are of order 1, and a sum of n products of order √n. Far less is cancellation.
+        terms = dy.size / dy.shape[1] if key in layer.grads else 1
+        assert_close(actual[key], expected[key], 3e-5, max(1, terms**0.5 / 4), key)
     assert all(array.dtype == np.float32 for array in actual.values())
 
 
