@@ -25,7 +25,7 @@ class StepSession:
         shape: Shape,
         exchange: Exchange | None = None,
     ) -> None:
-        plan, x, y = start_plan(model, shape, training=True)
+        plan, x, y = start_plan(model, shape, training=True, with_loss=True)
         plan.name = type(loss).__name__
         self.meter = loss._lower(plan, y)
         plan.add_backward(y, self.meter.dy, x)

@@ -119,3 +119,15 @@ def test_a_step_allocates_nothing_large():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < x.nbytes / 4
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("features", [9, 17])
+def test_a_loss_after_a_lone_layer_gets_whole_vectors(kernel_set, features):
+    x, labels = np.random.default_rng(0).random((6, features), np.float32), np.arange(6)
+    models = cnn.BatchNorm1d(features), cnn.Sequential(cnn.BatchNorm1d(features))
+    steps = [Stepper(model, cnn.SGD(lr=1), cnn.CrossEntropyLoss()) for model in models]
+    alone, within = ([step(x, labels) for _ in range(2)] for step in steps)
+    assert alone == within
+    # On one thread, a vector that runs into the next sample's row does no harm that would show.
+    assert steps[0].session(x.shape).meter.dy.pitch % cnn.runtime.kernels_for().lanes == 0

@@ -27,6 +27,7 @@ def start_plan(
     input_gradient: bool = False,
     dtype: np.dtype[Any] = FLOAT32,
     planar: bool = False,
+    with_loss: bool = False,
 ) -> tuple[Plan, Value, Value]:
     """A plan that reads a batch of `shape` from port 0 and runs `layer`; its x and y."""
     sample = shape[1:]
@@ -41,7 +42,8 @@ def start_plan(
     else:
         kernels = runtime.load_kernels("float64")
     plan = Plan(kernels, dtype, shape[0], training)
-    plan.planar, plan.padded = planar, not planar and layer._needs_padding(plan)
+    plan.planar = planar
+    plan.padded = with_loss or (not planar and layer._needs_padding(plan))
 
     def read() -> Value:
         return plan.read(layer._input(plan, shape[1:], input_gradient), 0, shape[1:])
