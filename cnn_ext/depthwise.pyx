@@ -32,6 +32,7 @@ cdef struct Patch:
     real* target
     const Tap* taps
     Index count, rows, columns, source_row, source_column, target_row, target_column
+    Index ahead  # in the target, to the next block
     bint begins, ends
 
 
@@ -88,6 +89,10 @@ cdef class DepthwiseSweep(Op):
             for block in range(ceil_div(mine.stop - mine.start, self.block_rows)):
                 start = mine.start + block * self.block_rows
                 stop = min(start + self.block_rows, mine.stop)
+                # Past this job's rows, the lines belong to another thread.
+                patch.ahead = self.block_rows * patch.target_row
+                if job.parts > 1 and stop + self.block_rows > mine.stop:
+                    patch.ahead = 0
                 for i in range(self.regions.shape[0]):
                     region = <const Region*>&self.regions[i, 0]
                     top = max(region.top, start)
@@ -145,7 +150,6 @@ cdef inline void correlate_patch(DepthwiseCorrelate op, Patch patch, int held) n
     cdef bint rectify = op.rectify and patch.ends
     cdef const real* source
     cdef real* target
-    cdef Index ahead = op.block_rows * patch.target_row  # to the next block
     cdef Index pitch = op.source.pitch, v, c, row, _
     cdef int t
     for t in range(held):
@@ -174,7 +178,7 @@ cdef inline void correlate_patch(DepthwiseCorrelate op, Patch patch, int held) n
                 if rectify:
                     total = relu(total)
                 store(target, total)
-                claim(target + ahead)
+                claim(target + patch.ahead)
                 source += patch.source_column
                 target += patch.target_column
 
