@@ -81,9 +81,13 @@ def test_an_unknown_kernel_set_is_an_error():
     assert done.returncode and "CNN_ISA='sse9' is not a kernel set; choose from" in done.stderr
 
 
-def test_an_unsupported_kernel_set_is_an_error(monkeypatch):
+@pytest.mark.parametrize(
+    ("cpu_runs_it", "problem"), [(False, "not supported by this CPU"), (True, "not built")]
+)
+def test_an_unavailable_kernel_set_is_an_error(monkeypatch, cpu_runs_it, problem):
     monkeypatch.setattr(runtime, "supported_kernel_sets", lambda: ["baseline"])
-    with pytest.raises(ValueError, match="not supported by this CPU"):
+    monkeypatch.setattr(runtime.engine, "cpu_supports", lambda name: cpu_runs_it)
+    with pytest.raises(ValueError, match=f"is {problem}; choose from baseline"):
         runtime.use_kernel_set("avx512")
 
 
