@@ -1,7 +1,6 @@
 """Which kernels run, and on how many threads."""
 
 import importlib.util
-import math
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -46,16 +45,13 @@ def load_kernels(name: str) -> Any:
     return importlib.import_module(f"cnn_ext._{name}")
 
 
-def kernels_for(convolutions: Iterable[tuple[int, int]] = ()) -> Any:
-    """The module for a network with these (FLOPs, output channels).
+def kernels_for(channels: Iterable[int] = ()) -> Any:
+    """The module for a network whose convolutions have these numbers of output channels.
 
-    Vectors run across channels, so the AVX-512 set hands narrow networks to 256-bit code.
+    Vectors run across channels, so 16 lanes only add padding where 8 hold every convolution's.
     """
-    if kernel_set == "avx512":
-        work = list(convolutions)
-        padded = [sum(f / c * math.ceil(c / lanes) * lanes for f, c in work) for lanes in (8, 16)]
-        if padded[1] > 1.2 * padded[0]:
-            return load_kernels("avx2")
+    if kernel_set == "avx512" and 0 < max(channels, default=0) <= 8:
+        return load_kernels("avx2")
     return load_kernels(kernel_set)
 
 

@@ -91,8 +91,11 @@ def test_an_unavailable_kernel_set_is_an_error(monkeypatch, cpu_runs_it, problem
         runtime.use_kernel_set("avx512")
 
 
-@pytest.mark.parametrize(("channels", "expected"), [(8, "avx2"), (24, "avx2"), (32, "avx512")])
+@pytest.mark.parametrize(
+    ("channels", "expected"),
+    [([3, 8], "avx2"), ([9], "avx512"), ([6, 16], "avx512"), ([], "avx512")],
+)
 def test_avx512_hands_narrow_networks_to_avx2(monkeypatch, channels, expected):
     monkeypatch.setattr(runtime, "kernel_set", "avx512")
     monkeypatch.setattr(runtime, "load_kernels", str)
-    assert runtime.kernels_for([(1000, channels)]) == expected
+    assert runtime.kernels_for(channels) == expected

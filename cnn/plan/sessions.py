@@ -35,7 +35,7 @@ def start_plan(
         layer._build(sample)
     if dtype == FLOAT32:
         kernels = runtime.kernels_for(
-            (leaf.flops(given), leaf.output_shape(given)[0])
+            leaf.output_shape(given)[0]
             for _, leaf, given in layer._walk(sample)
             if leaf._is_convolution
         )
