@@ -4,6 +4,7 @@ import platform
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from tempfile import TemporaryDirectory
 
 import cnn.profiling
 from benchmarks.contenders import PEERS, TRAINING_PEERS, Case
@@ -85,7 +86,11 @@ def avx2(options: Namespace) -> Iterator[Table]:
         return
     names = lineup(options, [name for name in TRAINING_PEERS if name.startswith("torch")])
     table = Table("avx2", f"Training step, batch {BATCH}, with everyone held to AVX2 (ms)")
-    with Arena(options.threads, options.rounds, **ONLY_AVX2) as arena:
+    # torch.compile would reuse code that it cached for AVX-512, and compute nonsense with it.
+    with (
+        TemporaryDirectory() as cache,
+        Arena(options.threads, options.rounds, TORCHINDUCTOR_CACHE_DIR=cache, **ONLY_AVX2) as arena,
+    ):
         for network in progress(options.networks):
             times = arena.compare(Case("train", NETWORKS[network], BATCH), names)
             table.rows.append({"network": network, **against_peers(times, 1)})
