@@ -22,7 +22,8 @@ from benchmarks.networks import NETWORKS
 from benchmarks.report import Table, against
 from benchmarks.speed import BATCH, progress
 from benchmarks.timing import KEEP_MEMORY, alternate
-from cnn import config, specs
+from cnn.app import config
+from cnn.models import specs
 
 MNIST_TRAINING_IMAGES = 60_000
 TORCH_RUNS = 2  # each takes as long as the rest of the suite

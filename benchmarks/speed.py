@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from tempfile import TemporaryDirectory
 
-import cnn.profiling
+import cnn.training.profiling
 from benchmarks.contenders import PEERS, TRAINING_PEERS, Case
 from benchmarks.networks import NETWORKS
 from benchmarks.report import Table, against, against_peers
@@ -48,7 +48,7 @@ def progress(names: Sequence[str]) -> Iterator[str]:
 
 
 def _fma_peak() -> float:
-    peak = cnn.profiling.fma_peak()
+    peak = cnn.training.profiling.fma_peak()
     settle()
     return peak
 

@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cnn.layers import (
+from cnn.core.runtime import get_num_threads, set_num_threads
+from cnn.models.sequential import Sequential
+from cnn.nn import (
     GELU,
     AdaptiveAvgPool2d,
     AvgPool2d,
@@ -26,23 +28,21 @@ from cnn.layers import (
     Softmax,
     Tanh,
 )
-from cnn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, Loss, MSELoss
-from cnn.model import Sequential
-from cnn.optim import SGD, Adam, AdamW
-from cnn.runtime import get_num_threads, set_num_threads
+from cnn.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, Loss, MSELoss
+from cnn.nn.optim import SGD, Adam, AdamW
 
 if TYPE_CHECKING:
     from cnn import onnx as onnx
     from cnn import sklearn as sklearn
     from cnn.data import load_dataset
     from cnn.data.augment import Affine, Crop, Erase, Flip, Shift
-    from cnn.embedding import prepare
-    from cnn.gradcheck import GradientError, check_gradients
-    from cnn.modelfile import load
-    from cnn.profiling import profile
-    from cnn.trainer import Trainer
+    from cnn.models.embedding import prepare
+    from cnn.models.gradcheck import GradientError, check_gradients
+    from cnn.models.modelfile import load
     from cnn.training.diagnosis import DivergenceError
+    from cnn.training.profiling import profile
     from cnn.training.schedules import Constant, Cosine, OneCycle, Step
+    from cnn.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -50,11 +50,11 @@ __version__ = "0.1.0"
 _ON_USE = {
     "cnn.data": ("load_dataset",),
     "cnn.data.augment": ("Affine", "Crop", "Erase", "Flip", "Shift"),
-    "cnn.embedding": ("prepare",),
-    "cnn.gradcheck": ("GradientError", "check_gradients"),
-    "cnn.modelfile": ("load",),
-    "cnn.profiling": ("profile",),
-    "cnn.trainer": ("Trainer",),
+    "cnn.models.embedding": ("prepare",),
+    "cnn.models.gradcheck": ("GradientError", "check_gradients"),
+    "cnn.models.modelfile": ("load",),
+    "cnn.training.profiling": ("profile",),
+    "cnn.training.trainer": ("Trainer",),
     "cnn.training.diagnosis": ("DivergenceError",),
     "cnn.training.schedules": ("Constant", "Cosine", "OneCycle", "Step"),
 }

@@ -1,6 +1,6 @@
 """`python -m cnn NAME` is `cnn NAME`."""
 
-from cnn.cli import main
+from cnn.app.cli import main
 
 if __name__ == "__main__":
     main()

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cnn.cli import Parser, run
-from cnn.gradcheck import GradientError, check_gradients
+from cnn.app.cli import Parser, run
+from cnn.app.job import Job
+from cnn.models.gradcheck import GradientError, check_gradients
 from cnn.train import add_config_arguments
-from cnn.training.job import Job
 
 BATCH = 4
 

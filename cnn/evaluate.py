@@ -3,10 +3,11 @@
 import os
 import sys
 
-from cnn import config, modelfile
-from cnn.cli import Parser, run
+from cnn.app import config
+from cnn.app.cli import Parser, run
+from cnn.app.job import evaluate_saved
+from cnn.models import modelfile
 from cnn.training.folder import CONFIG, LAST, MODEL
-from cnn.training.job import evaluate_saved
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,7 +1,7 @@
 """Write a saved model as ONNX, with a free batch size, its classes and its preprocessing."""
 
-from cnn import modelfile
-from cnn.cli import Parser, run
+from cnn.app.cli import Parser, run
+from cnn.models import modelfile
 
 
 def main(argv: list[str] | None = None) -> None:

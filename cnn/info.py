@@ -1,8 +1,8 @@
 """Show the version, kernel set, threads and build flags."""
 
 from cnn import __version__
-from cnn.cli import Parser, run
-from cnn.runtime import describe
+from cnn.app.cli import Parser, run
+from cnn.core.runtime import describe
 
 
 def main(argv: list[str] | None = None) -> None:

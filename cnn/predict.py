@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cnn import modelfile
-from cnn.arrays import Array
-from cnn.cli import Parser, run
+from cnn.app.cli import Parser, run
+from cnn.core.arrays import Array
 from cnn.data.decoding import as_pillow
-from cnn.prediction import Batch, batches, labels_of
+from cnn.models import modelfile
+from cnn.models.prediction import Batch, batches, labels_of
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -2,14 +2,14 @@
 
 import os
 
-from cnn import config as configs
-from cnn import modelfile
-from cnn.cli import Parser, run
-from cnn.extras import require
-from cnn.files import write_atomically
+from cnn.app import config as configs
+from cnn.app.cli import Parser, run
+from cnn.app.job import evaluate_saved, final_evaluation, load_data
+from cnn.core.extras import require
+from cnn.core.files import write_atomically
+from cnn.models import modelfile
 from cnn.training.checkpoint import Checkpoint
 from cnn.training.folder import CONFIG, LAST, MODEL
-from cnn.training.job import evaluate_saved, final_evaluation, load_data
 from cnn.training.samples import fingerprint
 from cnn.training.team import Team
 
@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
             f"{arguments.folder} has no {MODEL}: name the folder of a run with a finished epoch"
         )
     require("matplotlib", extra="plot")
-    from cnn.training.page import render
+    from cnn.app.page import render
 
     model, checkpoint = modelfile.load(model_path), Checkpoint.read(last_path)
     config = configs.read(config_path) if os.path.exists(config_path) else None

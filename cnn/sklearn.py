@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 import cnn
-from cnn.arguments import Shape, sample_shape, whole_number
-from cnn.arrays import Array
-from cnn.extras import require
-from cnn.prediction import as_trained
+from cnn.core.arguments import Shape, sample_shape, whole_number
+from cnn.core.arrays import Array
+from cnn.core.extras import require
+from cnn.models.prediction import as_trained
 from cnn.training.recipe import Augmentation
 from cnn.training.samples import blocks
 

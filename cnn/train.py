@@ -8,11 +8,11 @@ import sys
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from cnn.cli import Parser, run
-from cnn.config import preset_names
-from cnn.runtime import set_num_threads
+from cnn.app.cli import Parser, run
+from cnn.app.config import preset_names
+from cnn.app.job import Job, final_evaluation
+from cnn.core.runtime import set_num_threads
 from cnn.training.folder import CONFIG, METRICS, RunFolder, new_run_path, newest_run_path
-from cnn.training.job import Job, final_evaluation
 from cnn.training.loop import Loop
 from cnn.training.samples import fingerprint
 from cnn.training.team import Team
@@ -121,7 +121,7 @@ def _choose_folder(job: Job, resume: bool) -> str:
 
 
 def _profile(loop: Loop) -> None:
-    from cnn.profiling import profile
+    from cnn.training.profiling import profile
 
     chunk = next(loop.batches.chunks(0))
     x, y = chunk.images[: chunk.edges[1]], loop.task.for_loss(chunk.targets[: chunk.edges[1]])

@@ -9,7 +9,7 @@ if ! .venv/bin/python -c 'import pip' 2>/dev/null; then
     "$python" -m venv .venv
 fi
 export PATH="$PWD/.venv/bin:$PATH" PYTHON="$PWD/.venv/bin/python"
-sh/build.sh test,plot,onnx,sklearn,mpi
+sh/build.sh test,plot,onnx,sklearn,mpi,heic
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. "+cpu" matches the small build or nothing.
 if ! python -m pip install --quiet "torch==2.13.0+cpu" 2>build/torch.log; then

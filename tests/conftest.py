@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cnn import runtime
+from cnn.core import runtime
 from cnn.plan import memory
 
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

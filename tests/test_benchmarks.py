@@ -12,7 +12,7 @@ from benchmarks.__main__ import parse
 from benchmarks.contenders import Case, with_cnn
 from benchmarks.networks import NETWORKS
 from benchmarks.race import torch_recipe
-from cnn import config
+from cnn.app import config
 
 
 def test_step_flops_leave_out_the_first_layers_input_gradient():

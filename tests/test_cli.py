@@ -5,8 +5,9 @@ import pytest
 from support.training import command, finish, refusal, save_digits, start
 
 import cnn
-from cnn import check, cli
-from cnn.gradcheck import GradientError
+from cnn import check
+from cnn.app import cli
+from cnn.models.gradcheck import GradientError
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)

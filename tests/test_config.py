@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from support import fuzzing
 
 import cnn
-from cnn import config
-from cnn.training import adapt
+from cnn.app import adapt, config
 
 TEXT = """\
 model:

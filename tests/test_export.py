@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.interop import SHAPE, assert_close, batch, layers, trained
 
 import cnn
-from cnn import cli
+from cnn.app import cli
 from cnn.data.pictures import Picture
 
 onnx = pytest.importorskip("onnx")
@@ -47,7 +47,7 @@ def check_export(model, path):
 
 def test_every_built_in_layer_runs_in_onnx_runtime(model, path):
     assert {type(leaf) for _, leaf in model._leaves()} | {cnn.Residual} == {
-        *cnn.layers.BUILT_IN.values()
+        *cnn.nn.BUILT_IN.values()
     }
     metadata = check_export(model, path).get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == model.classes

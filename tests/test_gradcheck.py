@@ -5,7 +5,7 @@ import pytest
 from support.checks import assert_same_bits, small_batch, small_model
 
 import cnn
-from cnn.layers.conv_passes import Axis
+from cnn.lower.conv.passes import Axis
 
 X = np.random.default_rng(0).standard_normal((3, 4))
 

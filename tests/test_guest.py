@@ -26,7 +26,7 @@ from support.checks import (
 
 import cnn
 from cnn.plan.schedule import Stage
-from cnn.step import Stepper
+from cnn.training.step import Stepper
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 X, Y = small_batch()
@@ -96,7 +96,7 @@ def test_a_forked_child_never_hangs(parent):
 def test_a_fork_while_another_thread_is_planning_does_not_hang():
     code = """
         import multiprocessing, threading, numpy as np, cnn
-        planning = threading.Thread(target=cnn.runtime.lock.acquire)
+        planning = threading.Thread(target=cnn.core.runtime.lock.acquire)
         planning.start()
         planning.join()
         with multiprocessing.get_context("fork").Pool(1) as pool:
@@ -182,7 +182,7 @@ def test_a_pickle_loads_under_another_kernel_set(tmp_path):
     code = """
         import pickle, sys, cnn
         trainer, x, y = pickle.load(open(sys.argv[1], "rb"))
-        assert cnn.runtime.kernel_set == "baseline"
+        assert cnn.core.runtime.kernel_set == "baseline"
         print(trainer.step(x, y), trainer.step(x, y))
     """
     losses = run_python(code, tmp_path / "pickle", env=os.environ | {"CNN_ISA": "baseline"})
@@ -328,7 +328,9 @@ def test_import_loads_numpy_and_nothing_else_heavy():
     loaded = run_python(code).split()
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert {name for name in packages if "cython" not in name} <= {"cnn", "cnn_ext", "numpy"}
-    assert not {"cnn.trainer", "cnn.data", "numpy.random", "json", "cnn_ext._float64"} & {*loaded}
+    assert not {"cnn.training.trainer", "cnn.data", "numpy.random", "json", "cnn_ext._float64"} & {
+        *loaded
+    }
 
 
 def test_the_package_is_typed():

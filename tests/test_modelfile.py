@@ -10,8 +10,8 @@ from support import fuzzing
 from support.training import assert_same_weights
 
 import cnn
-from cnn import modelfile
 from cnn.data.pictures import Picture
+from cnn.models import modelfile
 
 X = np.random.default_rng(0).standard_normal((3, 1, 8, 8)).astype(np.float32)
 

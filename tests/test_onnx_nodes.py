@@ -11,9 +11,9 @@ import cnn
 
 onnx = pytest.importorskip("onnx")
 
-from cnn.onnx import constants  # noqa: E402
-from cnn.onnx.node import Node  # noqa: E402
-from cnn.onnx.operators import OPERATORS  # noqa: E402
+from cnn.formats.onnx import constants  # noqa: E402
+from cnn.formats.onnx.node import Node  # noqa: E402
+from cnn.formats.onnx.operators import OPERATORS  # noqa: E402
 
 # So that refusing everything does not pass. No layer does any case of the other operators.
 MATCHING = {

@@ -17,7 +17,7 @@ from support.checks import (
 from support.table import CHANNELS, FEW
 
 import cnn
-from cnn.step import Stepper
+from cnn.training.step import Stepper
 
 OPTIMIZERS = [
     cnn.SGD(0.1),

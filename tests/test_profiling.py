@@ -2,7 +2,7 @@ import pytest
 from support.checks import assert_same_bits, small_batch, small_model
 
 import cnn
-from cnn import profiling
+from cnn.training import profiling
 
 
 def test_a_training_step_is_itemised_and_the_model_left_alone():

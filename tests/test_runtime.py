@@ -7,7 +7,7 @@ import threadpoolctl
 from support.checks import run_python, split
 
 import cnn
-from cnn import runtime
+from cnn.core import runtime
 
 threaded = pytest.mark.skipif(
     sys.platform != "linux" or not runtime.engine.openmp or len(os.sched_getaffinity(0)) < 2,

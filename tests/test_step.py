@@ -7,7 +7,7 @@ import threadpoolctl
 from support.checks import assert_same_bits, small_batch, small_model, split
 
 import cnn
-from cnn.step import Stepper
+from cnn.training.step import Stepper
 
 
 def stepper_of(model, exchange=None):
@@ -38,7 +38,7 @@ def test_the_same_seed_gives_the_same_bits_at_any_thread_count(kernel_set):
 
     def results(threads):
         with threadpoolctl.threadpool_limits(threads, "openmp"), split(threads=threads):
-            assert cnn.get_num_threads() == threads or not cnn.runtime.engine.openmp
+            assert cnn.get_num_threads() == threads or not cnn.core.runtime.engine.openmp
             model = network()
             stepper = Stepper(model, cnn.AdamW(clip_norm=0.1), cnn.CrossEntropyLoss())
             losses = np.array([stepper(x[:size], y[:size]) for size in (37, 2, 16, 5)])
@@ -130,4 +130,4 @@ def test_a_loss_after_a_lone_layer_gets_whole_vectors(kernel_set, features):
     alone, within = ([step(x, labels) for _ in range(2)] for step in steps)
     assert alone == within
     # On one thread, a vector that runs into the next sample's row does no harm that would show.
-    assert steps[0].session(x.shape).meter.dy.pitch % cnn.runtime.kernels_for().lanes == 0
+    assert steps[0].session(x.shape).meter.dy.pitch % cnn.core.runtime.kernels_for().lanes == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cnn import runtime
+from cnn.core import runtime
 
 FOLDER = Path(__file__).parents[1] / "cnn_ext"
 MODULES = {"engine": "engine", "prepared": "prepared", "kernels": f"_{runtime.kernel_set}"}

@@ -13,7 +13,7 @@ from PIL import Image
 from support.training import ENVIRONMENT, command, digits, finish, refusal, save_digits, start
 
 import cnn
-from cnn import config
+from cnn.app import config
 
 
 def metrics(run):

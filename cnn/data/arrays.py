@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.lib import format as npy
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 from cnn.data.streams import blaming, cut_short, open_data, read_array, refuse_web_page
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cnn.arguments import flag, number, whole_number
+from cnn.core.arguments import flag, number, whole_number
 
 Images = NDArray[Any]
 

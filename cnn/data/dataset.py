@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cnn.arguments import whole_number
-from cnn.arrays import Array
+from cnn.core.arguments import whole_number
+from cnn.core.arrays import Array
 from cnn.data import names, search
 from cnn.data.pictures import MAX_SIDE, Picture, infer_picture
 from cnn.data.stored import Samples, read_splits

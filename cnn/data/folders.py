@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 from cnn.data import names
 from cnn.data.decoding import Pixels, decode, fit, fit_all, images_in, read_each, read_picture
 from cnn.data.layout import allocate

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 from cnn.data import search
 from cnn.data.decoding import Source, images_in, is_image
 from cnn.data.stored import read_images

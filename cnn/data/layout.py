@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 
 _BLOCK_VALUES = 1 << 20
 _MAX_BYTES_IN_MEMORY = 1 << 30

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cnn.arrays import Array
-from cnn.specs import named_arguments
+from cnn.core.arrays import Array
+from cnn.models.specs import named_arguments
 
 MAX_SIDE = 4096
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 from cnn.data.idx import read_idx
 from cnn.data.layout import as_images, as_labels
 from cnn.data.search import Part, Parts

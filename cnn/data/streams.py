@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 
 MAX_BYTES = 8 << 30
 """The most that one array may take in memory. Memory-mapped files have no limit."""

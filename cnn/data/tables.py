@@ -12,7 +12,7 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 from cnn.data.layout import flat_shape
 from cnn.data.names import natural_order
 from cnn.data.streams import MAX_BYTES, open_data

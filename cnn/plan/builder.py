@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cnn import runtime
-from cnn.arguments import Shape
-from cnn.arrays import Array, allocate
-from cnn.parameter import Parameter
+from cnn.core import runtime
+from cnn.core.arguments import Shape
+from cnn.core.arrays import Array, allocate
+from cnn.core.parameter import Parameter
 from cnn.plan import memory
 from cnn.plan.schedule import Step, schedule
 from cnn_ext.engine import MAX_PIECES, Op, Program, PythonOp, Tensor

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnn.arrays import CACHE_LINE, Array, allocate
+from cnn.core.arrays import CACHE_LINE, Array, allocate
 from cnn.plan.schedule import Stage
 from cnn_ext.engine import PythonOp, Tensor
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnn import runtime
-from cnn.arguments import Shape
-from cnn.arrays import FLOAT32, Array, as_batch, as_port, check_size
+from cnn.core import runtime
+from cnn.core.arguments import Shape
+from cnn.core.arrays import FLOAT32, Array, as_batch, as_port, check_size
+from cnn.core.runtime import clock
 from cnn.plan.sessions import Inference, Training, largest_inference_batch
 from cnn.plan.views import View, inference_view, training_view
-from cnn.runtime import clock
 
 if TYPE_CHECKING:
-    from cnn.layers.base import Layer
+    from cnn.nn.base import Layer
 
 MAX_PLANS = 8
 MAX_SHORTCUTS = 512

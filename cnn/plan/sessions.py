@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cnn import runtime
-from cnn.arguments import Shape
-from cnn.arrays import FLOAT32, Array, as_port
-from cnn.parameter import mark_changed
+from cnn.core import runtime
+from cnn.core.arguments import Shape
+from cnn.core.arrays import FLOAT32, Array, as_port
+from cnn.core.parameter import mark_changed
+from cnn.core.runtime import clock
 from cnn.plan.builder import Plan, Value
 from cnn.plan.views import empty_channels_last, is_channels_last
-from cnn.runtime import clock
 
 if TYPE_CHECKING:
-    from cnn.layers.base import Layer
+    from cnn.nn.base import Layer
 
 
 def start_plan(

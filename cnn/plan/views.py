@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cnn.arguments import Shape
-from cnn.arrays import Array
+from cnn.core.arguments import Shape
+from cnn.core.arrays import Array
 
 if TYPE_CHECKING:
-    from cnn.layers.base import Layer
+    from cnn.nn.base import Layer
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 SMALLEST_PLANE = 16  # pixels: planes.pyx needs a whole vector of them

@@ -4,8 +4,8 @@ import copy
 
 import numpy as np
 
-from cnn.model import Sequential
-from cnn.modelfile import Tensors
+from cnn.models.modelfile import Tensors
+from cnn.models.sequential import Sequential
 
 
 def update_mean(mean: Tensors, weights: Tensors, share: float) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 from cnn.training.recipe import Recipe
 from cnn.training.samples import Samples, block_rows
 

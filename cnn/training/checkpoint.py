@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from cnn import modelfile
-from cnn.modelfile import TRAINING, Tensors
+from cnn.models import modelfile
+from cnn.models.modelfile import TRAINING, Tensors
 from cnn.training.history import Curve, History
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 from cnn.training.history import History
 from cnn.training.task import Task
 

@@ -6,8 +6,8 @@ import os
 import time
 from types import TracebackType
 
-from cnn.files import write_atomically
-from cnn.modelfile import RUN_MODEL
+from cnn.core.files import write_atomically
+from cnn.models.modelfile import RUN_MODEL
 
 MODEL, LAST, CONFIG, METRICS = FILES = (
     RUN_MODEL,

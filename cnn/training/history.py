@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cnn.arrays import Array
+from cnn.core.arrays import Array
 
 CURVE_POINTS = 200
 

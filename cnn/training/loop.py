@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cnn import modelfile, specs
 from cnn.data.pictures import infer_picture
-from cnn.modelfile import Tensors
+from cnn.models import modelfile, specs
+from cnn.models.modelfile import Tensors
 from cnn.training import averaging, diagnosis, metrics, statistics
 from cnn.training.batches import Batches, Chunk
 from cnn.training.checkpoint import Checkpoint, Position, identify, refuse_changes
@@ -23,7 +23,7 @@ from cnn.training.task import Task
 from cnn.training.team import Team
 
 if TYPE_CHECKING:
-    from cnn.trainer import Trainer
+    from cnn.training.trainer import Trainer
 
 Callback = Callable[["Trainer", History], object]
 

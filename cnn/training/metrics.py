@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cnn.arrays import Array
-from cnn.model import Sequential
+from cnn.core.arrays import Array
+from cnn.models.sequential import Sequential
 from cnn.training.samples import Samples, block_rows
 from cnn.training.team import Team
 

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cnn.arrays import Array
-from cnn.extras import require
-from cnn.losses import CrossEntropyLoss, Loss
-from cnn.model import Sequential
-from cnn.optim import Optimizer
-from cnn.runtime import get_num_threads
-from cnn.step import Stepper
+from cnn.core.arrays import Array
+from cnn.core.extras import require
+from cnn.core.runtime import get_num_threads
+from cnn.models.sequential import Sequential
+from cnn.nn.losses import CrossEntropyLoss, Loss
+from cnn.nn.optim import Optimizer
+from cnn.training.step import Stepper
 from cnn.training.team import Team
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cnn.arguments import number, whole_number
-from cnn.arrays import Array
+from cnn.core.arguments import number, whole_number
+from cnn.core.arrays import Array
 
 Augmentation = Callable[[Array, Any], Array]  # (images, a NumPy Generator) -> images
 Schedule = Callable[[float, Array, int], Array]  # (the optimiser's rate, time, epochs) -> rates

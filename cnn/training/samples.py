@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cnn.arrays import Array, as_batch
+from cnn.core.arrays import Array, as_batch
 
 BLOCK_BYTES = 2**21
 

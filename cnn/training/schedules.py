@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnn.arguments import number, whole_number
-from cnn.arrays import Array
+from cnn.core.arguments import number, whole_number
+from cnn.core.arrays import Array
 from cnn.training.recipe import Schedule, share
 
 

@@ -5,8 +5,8 @@ import itertools
 from collections import defaultdict
 from typing import Any
 
-from cnn.layers.norm import BatchNorm
-from cnn.model import Sequential
+from cnn.models.sequential import Sequential
+from cnn.nn.norm import BatchNorm
 from cnn.training.batches import Batches
 
 SAMPLES = 1024  # their mean is right to 3% of a deviation, even at one value a sample

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cnn.arrays import Array
-from cnn.layers import Softmax
-from cnn.losses import CrossEntropyLoss, Loss
-from cnn.model import Sequential
-from cnn.specs import plain
+from cnn.core.arrays import Array
+from cnn.models.sequential import Sequential
+from cnn.models.specs import plain
+from cnn.nn import Softmax
+from cnn.nn.losses import CrossEntropyLoss, Loss
 from cnn.training.recipe import share
 from cnn.training.samples import Samples, class_indices, find_classes, value_range
 

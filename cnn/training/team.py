@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from cnn.arrays import Array
-from cnn.losses import Loss
-from cnn.model import Sequential
-from cnn.optim import Optimizer
-from cnn.step import Stepper
+from cnn.core.arrays import Array
+from cnn.models.sequential import Sequential
+from cnn.nn.losses import Loss
+from cnn.nn.optim import Optimizer
 from cnn.training.folder import RunFolder
+from cnn.training.step import Stepper
 
 T = TypeVar("T")
 

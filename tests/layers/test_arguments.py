@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cnn
-from cnn.layers import BUILT_IN
+from cnn.nn import BUILT_IN
 
 REFUSED = [
     ("Conv2d(1, 0, 3)", ValueError, "out_channels must be at least 1, not 0"),

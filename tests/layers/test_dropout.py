@@ -33,7 +33,7 @@ def test_dropout2d_drops_whole_channels_of_each_sample():
 
 def test_the_seed_alone_fixes_the_masks(kernel_set):
     first = masks(cnn.Dropout(), seed=1)
-    cnn.runtime.use_kernel_set("baseline")
+    cnn.core.runtime.use_kernel_set("baseline")
     assert (masks(cnn.Dropout(), seed=1) == first).all()
     assert (masks(cnn.Dropout(), seed=2) != first).any()
 

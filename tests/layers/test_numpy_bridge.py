@@ -6,7 +6,7 @@ from support.checks import assert_all_close, passes, small_batch
 from support.table import make_case
 
 import cnn
-from cnn.step import Stepper
+from cnn.training.step import Stepper
 
 
 class Dense(cnn.Layer):

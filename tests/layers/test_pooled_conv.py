@@ -13,7 +13,7 @@ from support.checks import SPLITS, assert_all_close, assert_same_bits, passes, s
 from support.table import FEW, cases, make_case, two
 
 import cnn
-from cnn.layers.conv_costs import Costs
+from cnn.lower.conv.costs import Costs
 
 METHODS = ["tile", "strips", "winograd", "winners"]
 every_method = pytest.mark.parametrize("method", METHODS)

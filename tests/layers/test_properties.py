@@ -11,7 +11,7 @@ from support.checks import SPLITS, assert_all_close, assert_close, assert_same_b
 from support.table import LAYERS, cases
 
 import cnn
-from cnn.layers import BUILT_IN
+from cnn.nn import BUILT_IN
 
 every_entry = pytest.mark.parametrize("name", LAYERS)
 fewer = settings(max_examples=settings.default.max_examples // 3)

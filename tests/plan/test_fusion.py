@@ -10,7 +10,7 @@ from support.checks import SPLITS, assert_all_close, assert_close, assert_same_b
 from support.table import cases, make_case, networks
 
 import cnn
-from cnn.step import Stepper
+from cnn.training.step import Stepper
 
 pytestmark = pytest.mark.kernels
 NETWORKS = cases(networks(), largest=8000)

@@ -28,7 +28,7 @@ SPLITS = st.tuples(st.sampled_from(list(SCHEDULES)), st.sampled_from([3, 1, 2, 7
 
 @contextlib.contextmanager
 def split(name="as shipped", threads=1):
-    before = cnn.runtime.max_threads
+    before = cnn.core.runtime.max_threads
     with pytest.MonkeyPatch.context() as patch:
         for constant, value in SCHEDULES[name].items():
             patch.setattr(schedule, constant, value)

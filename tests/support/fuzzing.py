@@ -5,7 +5,7 @@ import copy
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from cnn.layers import BUILT_IN
+from cnn.nn import BUILT_IN
 
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

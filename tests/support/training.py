@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import cnn
-from cnn import cli
+from cnn.app import cli
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(cnn.__file__).parents[1])}
 

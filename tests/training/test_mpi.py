@@ -46,7 +46,7 @@ print("agreed")
 
 ONE_RANK_IS_KILLED = """
 import os, signal
-from cnn import cli
+from cnn.app import cli
 from cnn.training.loop import Loop
 
 def train_chunk(loop, *arguments, original=Loop._train_chunk):
@@ -61,7 +61,7 @@ cli.main()
 ONE_RANK_FAILS = """
 import os
 from mpi4py import MPI
-from cnn import cli
+from cnn.app import cli
 if MPI.COMM_WORLD.rank == 1:
     os.chdir("elsewhere")
 cli.main(["train", "--data", "d.npz", "--out", "run"])

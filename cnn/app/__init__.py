@@ -1,0 +1,1 @@
+"""What the commands are made of: configs, presets, jobs and reports."""

@@ -1,0 +1,1 @@
+"""What every floor uses: argument checks, arrays, parameters, threads and files."""

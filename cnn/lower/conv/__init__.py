@@ -1,0 +1,1 @@
+"""Convolution: its geometry, its methods and the choice between them."""

@@ -1,0 +1,1 @@
+"""Models as users meet them: `Module`, `Sequential`, their files and their answers."""
