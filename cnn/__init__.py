@@ -1,33 +1,20 @@
 """Convolutional layers compiled with Cython, for NumPy."""
 
+# ruff: noqa: F401 - `__all__` is put together below
+
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from cnn import functional, nn
+from cnn.core.parameter import Parameter
 from cnn.core.runtime import get_num_threads, set_num_threads
+from cnn.graph.tensor import Tensor
+from cnn.graph.trace import TraceError
+from cnn.models.module import Module
 from cnn.models.sequential import Sequential
-from cnn.nn import (
-    GELU,
-    AdaptiveAvgPool2d,
-    AvgPool2d,
-    BatchNorm1d,
-    BatchNorm2d,
-    Conv2d,
-    Dropout,
-    Dropout2d,
-    Flatten,
-    Layer,
-    LeakyReLU,
-    Linear,
-    MaxPool2d,
-    Normalize,
-    ReLU,
-    ReLU6,
-    Residual,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Tanh,
-)
+from cnn.nn import *  # noqa: F403
+from cnn.nn.functions import tensors
+from cnn.nn.functions.tensors import *  # noqa: F403
 from cnn.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, Loss, MSELoss
 from cnn.nn.optim import SGD, Adam, AdamW
 
@@ -60,14 +47,12 @@ _ON_USE = {
 }
 
 __all__ = [
-    "GELU", "SGD", "Adam", "AdamW", "AdaptiveAvgPool2d", "Affine", "AvgPool2d", "BCELoss",
-    "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "Constant", "Conv2d", "Cosine", "Crop",
-    "CrossEntropyLoss", "DivergenceError", "Dropout", "Dropout2d", "Erase", "Flatten", "Flip",
-    "GradientError", "Layer", "LeakyReLU", "Linear", "Loss", "MSELoss", "MaxPool2d", "Normalize",
-    "OneCycle", "ReLU", "ReLU6", "Residual", "Sequential", "Shift", "SiLU", "Sigmoid", "Softmax",
-    "Step", "Tanh", "Trainer", "check_gradients", "get_num_threads", "load", "load_dataset",
-    "prepare", "profile", "set_num_threads",
+    "SGD", "Adam", "AdamW", "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "Loss", "MSELoss",
+    "Module", "Parameter", "Sequential", "Tensor", "TraceError", "functional", "get_num_threads",
+    "set_num_threads",
 ]  # fmt: skip
+__all__ += nn.__all__
+__all__ += [name for names in _ON_USE.values() for name in names]
 
 if not TYPE_CHECKING:
 
@@ -81,4 +66,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, *tensors.__all__]  # `import *` leaves out those, which would hide sum and max

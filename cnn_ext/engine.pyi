@@ -4,6 +4,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 MAX_PIECES: int
+MAX_PORTS: int
 openmp: bool
 build_flags: str
 

@@ -24,9 +24,9 @@ cdef extern from * nogil:
 
 cpdef enum:
     MAX_PIECES = 32  # of one stage, and so the largest team
+    MAX_PORTS = 32  # the arrays that one run takes
 
 cdef enum:
-    MAX_PORTS = 3
     CYCLES_BETWEEN_SIGNALS = 500_000_000
 
 openmp = HAS_OPENMP

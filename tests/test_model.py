@@ -26,7 +26,7 @@ def test_a_mismatch_names_the_layer_and_both_sizes():
 def test_a_refused_input_settles_no_size():
     model = cnn.Sequential(cnn.Conv2d(None, 2, 3), cnn.MaxPool2d(4))
     with pytest.raises(ValueError, match="layer 1"):
-        model(np.zeros((1, 8, 8, 3), np.float32))
+        model(np.zeros((1, 8, 8, 5), np.float32))
     assert model(np.zeros((1, 3, 8, 8), np.float32)).shape == (1, 2, 1, 1)
     assert model.input_shape == (3, 8, 8)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
-Size = int | Sequence[int]
+Sizes = int | Sequence[int]  # one for every axis, or one for each
 
 LARGEST = 2**31 - 1
 
@@ -58,21 +58,27 @@ def choice(name: str, value: object, *options: str) -> str:
     return value
 
 
-def two(name: str, value: Any) -> tuple[Any, Any]:
-    """(height, width) from one value or two."""
+def per_axis(name: str, value: Any, axes: int) -> tuple[Any, ...]:
+    """A value for each of 1 or 2 axes, from one value or that many."""
     if not isinstance(value, list | tuple):
-        return value, value
-    if len(value) != 2:
-        raise ValueError(f"{name} must be one number or two, not {value!r}")
-    return value[0], value[1]
+        return (value,) * axes
+    if len(value) not in (1, axes):
+        raise ValueError(f"{name} must be one number{' or two' * (axes == 2)}, not {value!r}")
+    return tuple(value) * (axes // len(value))
 
 
-def pair(name: str, value: object, low: int = 1) -> Pair:
-    height, width = two(name, value)
-    return whole_number(name, height, low, 2**16), whole_number(name, width, low, 2**16)
+def window_sizes(name: str, value: object, axes: int, low: int = 1) -> Shape:
+    return tuple(whole_number(name, size, low, 2**16) for size in per_axis(name, value, axes))
 
 
 def sample_shape(name: str, value: object) -> Shape:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name} must be a tuple such as (1, 28, 28), not {value!r}")
     return tuple(whole_number(f"each size in {name}", size) for size in value)
+
+
+def sample_shapes(name: str, value: object) -> tuple[Shape, ...]:
+    """The shape of each input, from one shape or a tuple of them."""
+    several = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple)
+    shapes: Any = value if several else [value]
+    return tuple(sample_shape(name, shape) for shape in shapes)

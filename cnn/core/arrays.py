@@ -1,6 +1,7 @@
 """What counts as an input array, and memory that the kernels can use."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,9 +43,26 @@ def as_batch(values: ArrayLike, name: str = "x") -> Array:
     return array
 
 
+def as_batches(inputs: Sequence[ArrayLike]) -> list[Array]:
+    """The same for a model's inputs, which must have equally many samples."""
+    batches = [as_batch(x) for x in inputs]
+    if len({len(x) for x in batches}) != 1:
+        counts = " and ".join(str(len(x)) for x in batches) or "no"
+        raise ValueError(f"the inputs have {counts} samples, but must have equally many")
+    return batches
+
+
 def as_port(array: Array, dtype: np.dtype[Any]) -> Array:
     """A batch as a program reads it: at most four axes, of pixels or aligned `dtype`."""
     if array.dtype != np.uint8 and (array.dtype != dtype or not array.flags.aligned):
         with np.errstate(over="ignore"):
             array = array.astype(dtype)
     return array.reshape(*array.shape[:3], -1) if array.ndim > 4 else array
+
+
+def fill(target: Array, result: Array, what: str) -> None:
+    """Copies the result of a user's NumPy code in, without broadcasting."""
+    if result is None or np.shape(result) != target.shape:
+        found = "is None" if result is None else f"has shape {np.shape(result)}"
+        raise ValueError(f"{what} {found}, but must have shape {target.shape}")
+    target[...] = result

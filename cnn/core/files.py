@@ -19,7 +19,9 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, folder: int | No
     parent, name = os.path.split(target)
     draft = os.path.join(parent, f".{name}.{threading.get_native_id()}.tmp")
     try:
-        with open(draft, "wb", opener=functools.partial(os.open, mode=0o666, dir_fd=folder)) as file:
+        with open(
+            draft, "wb", opener=functools.partial(os.open, mode=0o666, dir_fd=folder)
+        ) as file:
             with contextlib.suppress(FileNotFoundError):
                 _copy_access(os.stat(target, dir_fd=folder), file.fileno())
             file.write(data)

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Sequence
 
 from cnn.core import runtime
-from cnn.core.arguments import sample_shape, whole_number
+from cnn.core.arguments import sample_shapes, whole_number
 from cnn.nn.base import Layer
-from cnn.plan.sessions import Inference, largest_inference_batch
+from cnn.run.sessions import Inference, largest_inference_batch
 from cnn_ext.engine import PythonOp
 from cnn_ext.prepared import Prepared
 
@@ -23,12 +23,16 @@ def prepare(
         raise TypeError(f"layer must be a cnn.Layer, not {layer!r}")
     if input_shape is None and (input_shape := getattr(layer, "input_shape", None)) is None:
         raise ValueError("prepare needs the shape of a sample: pass input_shape=(1, 28, 28)")
-    shape = sample_shape("input_shape", input_shape)
+    shape, *others = sample_shapes("input_shape", input_shape)
+    if others:
+        raise ValueError("prepare takes a model with one input and one output")
     batch_size = whole_number("batch_size", batch_size, 1)
     with runtime.lock:
-        layer._build(shape)  # before copying, or the two would draw different weights
-        capacity = min(batch_size, largest_inference_batch(layer, shape))
-        session = Inference(copy.deepcopy(layer), capacity, shape)
+        layer.graph(shape)  # settles the open sizes in the original too
+        graph = copy.deepcopy(layer).graph(shape)
+        if graph.several:
+            raise ValueError("prepare takes a model with one input and one output")
+        session = Inference(graph, min(batch_size, largest_inference_batch(graph)))
     for op in session.program.ops:
         if isinstance(op, PythonOp):
             raise TypeError(
@@ -36,4 +40,4 @@ def prepare(
                 "prepare the layers before it and after it apart, as in model[:i]"
             )
     session.refresh()
-    return Prepared(session.program, shape, session.output_shape)
+    return Prepared(session.program, shape, session.output_shapes[0])

@@ -5,15 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cnn.core.arguments import number, whole_number
-from cnn.core.arrays import Array, as_batch
-from cnn.core.parameter import Parameter
+from cnn.core.arrays import Array, as_batches
 from cnn.nn.base import Layer
-from cnn.plan.sessions import Training
+from cnn.run.sessions import Training
 
 FLOAT64 = np.dtype(np.float64)
 STEPS = (1e-6, 1e-8, 1e-4)  # the later ones get a say where a kink or rounding spoils the first
@@ -25,36 +24,46 @@ class GradientError(ValueError):
 
 
 def check_gradients(
-    layer: Layer, x: ArrayLike, *, tolerance: float = 1e-4, entries: int = 24, seed: int = 0
+    layer: Layer, x: Any, *, tolerance: float = 1e-4, entries: int = 24, seed: int = 0
 ) -> dict[str, float]:
-    """Checks dx (named "x") and each trainable parameter's gradient, on a copy of `layer`.
+    """Checks dx (named "x", or "x0", "x1") and each weight's gradient, on a copy of `layer`.
 
     Returns each one's error, relative to its largest entry, or raises a GradientError that names
     those above `tolerance`. Each array is moved as a whole, and `entries` of it one by one.
     The check is made a little way from x and the weights, which may lie on kinks: blank pixels
     and zero biases put every ReLU at 0, where it has no slope.
     """
-    batch, tolerance = as_batch(x), number("tolerance", tolerance, 1e-15)
-    entries = whole_number("entries", entries, 0)
-    inputs = np.array(batch / 255 if batch.dtype == np.uint8 else batch, FLOAT64)
-    if not len(inputs) or not np.isfinite(inputs).all():
+    tolerance, entries = number("tolerance", tolerance, 1e-15), whole_number("entries", entries, 0)
+    batches = as_batches(layer._inputs(x))
+    inputs = [
+        np.array(batch / 255 if batch.dtype == np.uint8 else batch, FLOAT64) for batch in batches
+    ]
+    if not len(inputs[0]) or not all(np.isfinite(batch).all() for batch in inputs):
         raise ValueError("check_gradients needs at least one sample, and finite values")
-    twin = _float64_copy(layer, inputs)
+    twin = copy.deepcopy(layer)
+    graph = twin.graph(*(batch.shape[1:] for batch in inputs), training=True)
+    for parameter in graph.parameters():
+        parameter.widen()
     # A stream apart from default_rng(seed), which may have made x: dy = x would hide a transpose.
-    session, rng = Training(twin, inputs.shape, FLOAT64), np.random.default_rng(seed).spawn(1)[0]
-    masks, dy = twin.random_state(), rng.standard_normal(session.output_shape)
-    arrays = {"x": inputs} | {key: p.value for key, p in twin._trainable().items()}
+    session, rng = Training(graph, len(inputs[0]), FLOAT64), np.random.default_rng(seed).spawn(1)[0]
+    masks, dys = (
+        twin.random_state(),
+        [rng.standard_normal(shape) for shape in session.output_shapes],
+    )
+    names = [f"x{index}" for index in range(len(inputs))] if len(inputs) > 1 else ["x"]
+    learned = {key: p for key, p in twin._trainable().items() if p in session.learned}
+    arrays = dict(zip(names, inputs, strict=True)) | {key: p.value for key, p in learned.items()}
     for array in arrays.values():
         array += NUDGE * (np.abs(array).max() or 1) * rng.random(array.shape)
 
     def terms() -> Array:
         """Of the loss whose gradient `backward(dy)` claims to give."""
         twin.load_random_state(masks)
-        weighted: Array = session.forward(inputs) * dy
-        return weighted
+        outputs = session.forward(inputs)
+        return np.concatenate([(y * dy).ravel() for y, dy in zip(outputs, dys, strict=True)])
 
     middle = terms()
-    analytic = {"x": session.backward(dy), **twin.grads}
+    analytic = dict(zip(names, session.backward(dys), strict=True)) | twin.grads
     errors = {
         name: max(
             _error(terms, middle, array, analytic[name], direction, tolerance)
@@ -68,18 +77,6 @@ def check_gradients(
             "relative to central differences"
         )
     return errors
-
-
-def _float64_copy(layer: Layer, x: Array) -> Layer:
-    twin = copy.deepcopy(layer)
-    twin._build(x.shape[1:])
-    for _, leaf in twin._leaves():
-        for name, p in leaf._parameters.items():
-            if p.storage.dtype.kind == "f":
-                leaf._parameters[name] = Parameter(
-                    p.value.astype(FLOAT64), p.learned, p.convolution
-                )
-    return twin
 
 
 def _directions(gradient: Array, entries: int, rng: np.random.Generator) -> Iterator[Array]:

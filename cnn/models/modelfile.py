@@ -16,9 +16,9 @@ from cnn.core.arrays import Array
 from cnn.core.files import write_atomically
 from cnn.data.pictures import Picture
 from cnn.models import specs
+from cnn.models.description import describe_network
 from cnn.models.sequential import Sequential
-from cnn.nn import BUILT_IN, Conv2d, Layer, Linear
-from cnn.nn.norm import BatchNorm
+from cnn.nn import Layer
 
 FORMAT_VERSION = 1
 RUN_MODEL = "model.safetensors"  # the best model, in a run's folder
@@ -53,16 +53,9 @@ def load(path: Path, layers: Iterable[type[Layer]] = ()) -> Sequential:
 
 def describe(model: Sequential) -> dict[str, Any]:
     """Everything about `model` but its tensors, as plain data."""
-    own = {type(leaf) for _, leaf in model._leaves()} - set(BUILT_IN.values())
-    names = sorted({cls.__name__ for cls in own})
-    for name in names:
-        if name in BUILT_IN:
-            raise ValueError(f"your layer {name} has a built-in layer's name: rename it to save it")
     description: dict[str, Any] = specs.plain(
         {
-            "layers": [specs.describe_layer(layer) for layer in model],
-            "own_layers": names,
-            "input_shape": model.input_shape,
+            **describe_network(model),
             "input_range": model.input_range,
             "classes": model.classes,
             "picture": None if model.picture is None else model.picture.to_config(),
@@ -130,38 +123,10 @@ def _checksum(description: Mapping[str, Any], tensors: Tensors) -> int:
     return crc
 
 
-def _check_sizes(model: Sequential, tensors: Tensors) -> None:
-    """Refuse layers larger than their tensors, before memory is set aside for them."""
-    for prefix, leaf in model._leaves():
-        claimed: tuple[int | None, ...]
-        if isinstance(leaf, Conv2d):
-            inputs = leaf.in_channels and leaf.in_channels // leaf.groups
-            key, claimed = "weight", (leaf.out_channels, inputs, *leaf.kernel_size)
-        elif isinstance(leaf, Linear):
-            key, claimed = "weight", (leaf.out_features, leaf.in_features)
-        elif isinstance(leaf, BatchNorm):
-            key, claimed = "running_mean", (leaf.num_features,)
-        else:
-            continue
-        shape = np.shape(tensors.get(prefix + key, 0))
-        if len(shape) != len(claimed) or any(
-            size not in (None, held) for size, held in zip(claimed, shape, strict=True)
-        ):
-            raise ValueError(f"its architecture needs a tensor {prefix}{key} of shape {claimed}")
-
-
 def rebuild(description: dict[str, Any], tensors: Tensors, reader: specs.LayerReader) -> Sequential:
     """The reverse of `describe`."""
-    own = _list(description, "own_layers", (str,)) or []
-    if missing := ", ".join(name for name in own if name not in reader.types):
-        raise ValueError(f"it has layers of its author's: use cnn.load(path, layers=[{missing}])")
-    shape = _list(description, "input_shape", (int,))
-    model = Sequential(
-        *reader.read_all(description.get("layers")),
-        input_shape=None if shape is None else tuple(shape),
-    )
-    _check_sizes(model, tensors)
-    model.load_state_dict({k: v for k, v in tensors.items() if not k.startswith(TRAINING)})
+    weights = {k: v for k, v in tensors.items() if not k.startswith(TRAINING)}
+    model: Any = specs.rebuild_network(description, weights, reader.types.values())
     annotate(model, description)
     return model
 

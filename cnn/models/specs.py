@@ -11,13 +11,21 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
+from cnn.core.arguments import flag, sample_shapes, whole_number
+from cnn.core.arrays import Array
+from cnn.core.parameter import Parameter
+from cnn.models.description import MAX_DEPTH
+from cnn.models.description import describe_layer as describe_layer
+from cnn.models.description import plain as plain
+from cnn.models.module import Module, Traced
 from cnn.models.sequential import Sequential
 from cnn.nn import BUILT_IN, Layer, Residual
 
 T = TypeVar("T")
 
-MAX_DEPTH = 32
-INPUT_SIZES = ("in_channels", "in_features", "num_features")
+INPUT_SIZES = ("in_channels", "in_features", "num_features", "num_channels")
 
 _SLIPS = (  # what YAML makes of a mistyped line, and the remedy
     (r"\d+", "a decimal number takes a point, not a comma"),
@@ -59,15 +67,6 @@ def split(spec: object) -> tuple[object, Any]:
     )
 
 
-def plain(value: Any) -> Any:
-    """`value` with tuples and arrays as lists, as JSON and YAML will give it back."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def named_arguments(cls: type, arguments: object) -> dict[str, Any]:
     """`arguments` under the exact names that `cls` takes."""
     if not isinstance(arguments, dict):
@@ -105,23 +104,13 @@ def make(spec: object, classes: Mapping[str, type[T]], kind: str) -> T:
     return construct(cls, named_arguments(cls, arguments))
 
 
-def describe_layer(layer: Layer) -> Any:
-    """The spec of `layer`. A frozen one has `"frozen": True` beside its name."""
-    if isinstance(layer, Sequential):
-        return {"Sequential": [describe_layer(child) for child in layer]}
-    if isinstance(layer, Residual):
-        parts = layer.config().items()
-        return {"Residual": {key: describe_layer(part) for key, part in parts if part is not None}}
-    spec = {type(layer).__name__: plain(layer.config())}
-    return {**spec, "frozen": True} if layer.frozen else spec
-
-
 class LayerReader:
     """Turns specs into layers. `own` adds a user's classes; `classes` fills that placeholder."""
 
     def __init__(self, own: Iterable[type[Layer]] = (), classes: int | None = None) -> None:
         self.types: dict[str, type[Layer]] = {**BUILT_IN, "Sequential": Sequential}
         self.types |= {cls.__name__: cls for cls in own}
+        self.reads_modules = False  # only a model file holds their weights
         self.classes = classes
 
     def read_all(self, specs: object, depth: int = 0) -> list[Layer]:
@@ -145,9 +134,13 @@ class LayerReader:
             if not isinstance(frozen, bool):
                 raise ValueError(f"frozen must be true or false, not {reprlib.repr(frozen)}")
         name, arguments = ("Sequential", spec) if isinstance(spec, list) else split(spec)
+        if name == "Module" and self.reads_modules:
+            return self._module(arguments, depth)
         cls = self.types[choose(name, self.types, "layer")]
         layer: Layer
-        if cls is Sequential:
+        if cls is Sequential and isinstance(arguments, dict) and self.reads_modules:
+            layer = Sequential(self._named(arguments, depth))
+        elif cls is Sequential:
             layer = Sequential(*self.read_all(arguments, depth))
         else:
             named = named_arguments(cls, arguments)
@@ -160,3 +153,45 @@ class LayerReader:
         if frozen:
             layer.frozen = True
         return layer
+
+    def _named(self, specs: Mapping[str, Any], depth: int) -> dict[str, Layer]:
+        return {name: self.read(spec, depth + 1) for name, spec in specs.items()}
+
+    def _module(self, spec: Mapping[str, Any], depth: int) -> Traced:
+        module = Traced(str(spec["class"]), self._named(spec["layers"], depth), spec.get("forward"))
+        for name, held in spec["parameters"].items():
+            shape = tuple(whole_number("a size", size, 0) for size in held["shape"])
+            learned, whole = flag("learned", held["learned"]), flag("whole", held["whole"])
+            dtype = np.int64 if whole and not learned else np.float32
+            module._parameters[name] = Parameter.later(shape, None, dtype, learned=learned)
+        return module
+
+
+def rebuild_network(
+    description: Mapping[str, Any], tensors: Mapping[str, Array], layers: Iterable[type[Layer]] = ()
+) -> Module:
+    """The reverse of `describe_network`. `layers` are the user's own NumPy classes."""
+    reader = LayerReader()
+    reader.reads_modules = True
+    try:
+        own = description.get("own_layers") or []
+        reader.types |= {cls.__name__: cls for cls in layers if cls.__name__ in own}
+        if missing := ", ".join(name for name in own if name not in reader.types):
+            raise ValueError(
+                f"it has layers of its author's: use cnn.load(path, layers=[{missing}])"
+            )
+        # Format 1 holds the layers of a Sequential.
+        network = reader.read(description.get("network", {"Sequential": description.get("layers")}))
+        if not isinstance(network, Module):
+            raise ValueError(f"it holds a lone {type(network).__name__}, not a model")
+        network.load_state_dict(tensors)
+        for key, first in description.get("shared", {}).items():
+            owner, _, name = key.rpartition(".")
+            network.get_submodule(owner)._set_parameter(name, network.get_parameter(first))
+        for key in description.get("frozen", ()):
+            network.get_parameter(key).frozen = True
+        if (shape := description.get("input_shape")) is not None:
+            network.build(sample_shapes("input_shape", shape))
+    except (LookupError, AttributeError, TypeError) as error:
+        raise ValueError(f"its architecture is damaged ({error!r})") from error
+    return network

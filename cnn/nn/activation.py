@@ -1,107 +1,170 @@
 """Activation functions."""
 
 import math
+from typing import Any
 
-from cnn.core.arguments import Shape, choice, flag, number, whole_number
-from cnn.nn.compiled import Compiled
-from cnn.plan.builder import Plan, Value
+from cnn.core.arguments import choice, flag, number, whole_number
+from cnn.core.parameter import Parameter
+from cnn.nn.compiled import BuiltIn, Weighted
+from cnn.nn.functions import activation as F
 
 
-class Activation(Compiled):
-    _is_pointwise = True
-    _kind = ""  # a constant of activation.pyx
-    _slope = 0.0
-    _keeps_output = False  # its derivative is found from y, not x
+class Identity(BuiltIn):
+    """x. Like PyTorch's, it takes any arguments, so that it can stand in for another class."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class Activation(BuiltIn):
+    """One that calls `_function` with its arguments."""
+
+    _function: Any
 
     def __init__(self, inplace: bool = False) -> None:
-        flag("inplace", inplace)
+        self.inplace = flag("inplace", inplace)
 
-    def _lower(self, plan: Plan, x: Value) -> Value:
-        kind, slope = getattr(plan.kernels, self._kind), self._slope
-        y = plan.pointwise(kind, x, x, "", slope=slope)
-        kept = y if self._keeps_output else x
-
-        def add_backward(dy: Value) -> None:
-            plan.send(x, plan.pointwise(kind, kept, dy, "dx", backward=True, slope=slope))
-
-        plan.on_backward(y, add_backward)
-        return y
+    def forward(self, x: Any) -> Any:
+        return type(self)._function(x, **self._built_in_config(), inplace=self.inplace)
 
 
 class ReLU(Activation):
     """max(x, 0)"""
 
-    _kind, _keeps_output = "RELU", True
+    _function = F.relu
 
 
 class ReLU6(Activation):
     """min(max(x, 0), 6)"""
 
-    _kind = "RELU6"
+    _function = F.relu6
 
 
 class LeakyReLU(Activation):
     """x where it is positive, else negative_slope * x"""
 
-    _kind = "LEAKY_RELU"
+    _function = F.leaky_relu
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
-        self.negative_slope = self._slope = number("negative_slope", negative_slope, -math.inf)
+        self.negative_slope = number("negative_slope", negative_slope, -math.inf)
+
+
+class ELU(Activation):
+    """x where it is positive, else alpha * (exp(x) - 1)"""
+
+    _function = F.elu
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = number("alpha", alpha, -math.inf)
+
+
+class Hardtanh(Activation):
+    """x, held between min_val and max_val"""
+
+    _function = F.hardtanh
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.min_val = number("min_val", min_val, -math.inf)
+        self.max_val = number("max_val", max_val, self.min_val)
 
 
 class Sigmoid(Activation):
     """1 / (1 + exp(-x))"""
 
-    _kind, _keeps_output = "SIGMOID", True
+    _function = F.sigmoid
 
 
 class Tanh(Activation):
     """tanh(x)"""
 
-    _kind, _keeps_output = "TANH", True
+    _function = F.tanh
 
 
 class SiLU(Activation):
     """x * sigmoid(x)"""
 
-    _kind = "SILU"
+    _function = F.silu
 
 
-class GELU(Activation):
+class Mish(Activation):
+    """x * tanh(softplus(x))"""
+
+    _function = F.mish
+
+
+class Hardsigmoid(Activation):
+    """relu6(x + 3) / 6"""
+
+    _function = F.hardsigmoid
+
+
+class Hardswish(Activation):
+    """x * hardsigmoid(x)"""
+
+    _function = F.hardswish
+
+
+class Softplus(BuiltIn):
+    """log(1 + exp(beta * x)) / beta"""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = number("beta", beta, 1e-30), number("threshold", threshold, 20)
+
+    def forward(self, x: Any) -> Any:
+        return F.softplus(x, self.beta)
+
+
+class GELU(BuiltIn):
     """x times the normal distribution function of x, or its approximation by tanh."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = choice("approximate", approximate, "none", "tanh")
-        self._kind = "GELU" if approximate == "none" else "GELU_TANH"
+
+    def forward(self, x: Any) -> Any:
+        return F.gelu(x, self.approximate)
 
 
-class Softmax(Compiled):
-    """exp(x) over its sum across features or channels (axis 1)."""
+class PReLU(Weighted):
+    """LeakyReLU with a learned slope: one for all channels, or one for each."""
+
+    _size_name = "num_parameters"
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.num_parameters = whole_number("num_parameters", num_parameters)
+        self.init = number("init", init, -math.inf)
+        self._start("weight")
+
+    def _create(self, size: int) -> dict[str, Parameter]:
+        return self._filled((size,), weight=self.init)
+
+    def forward(self, x: Any) -> Any:
+        shape = (1,) if self.num_parameters == 1 else x.node.shape or (1,)
+        return F.prelu(x, **self._weights(shape))
+
+
+class Softmax(BuiltIn):
+    """exp(x) over its sum along `dim`, by default across features or channels."""
 
     def __init__(self, dim: int | None = None) -> None:
-        self.dim = None if dim is None else whole_number("dim", dim, -3, 1)
+        self.dim = None if dim is None else whole_number("dim", dim, -32, 32)
         if dim == 0:
-            raise ValueError("Softmax works along dim=1; dim=0 would mix the samples of a batch")
+            raise ValueError(f"{type(self).__name__} along dim=0 would mix the samples of a batch")
 
-    def output_shape(self, shape: Shape) -> Shape:
-        # PyTorch reads None as axis 0 of a three-axis array.
-        dim = (0 if len(shape) in (0, 2) else 1) if self.dim is None else self.dim
-        if not shape or dim not in (1, -len(shape)):
-            raise ValueError(
-                f"Softmax works along dim=1 only, which dim={self.dim} is not for a batch with "
-                f"{len(shape) + 1} axes"
-            )
-        return tuple(shape)
+    def forward(self, x: Any) -> Any:
+        return F.softmax(x, self.dim)
 
-    def _lower(self, plan: Plan, x: Value) -> Value:
-        y = plan.value(x.shape, x.needs_gradient)
-        plan.add(plan.kernels.SoftmaxForward(x, y))
 
-        def add_backward(dy: Value) -> None:
-            dx = plan.value(x.shape)
-            plan.add(plan.kernels.SoftmaxBackward(y, dy, dx), "dx")
-            plan.send(x, dx)
+class LogSoftmax(BuiltIn):
+    """log(softmax(x)), which `NLLLoss` takes."""
 
-        plan.on_backward(y, add_backward)
-        return y
+    __init__ = Softmax.__init__
+    dim: int | None
+
+    def forward(self, x: Any) -> Any:
+        return F.log_softmax(x, self.dim)

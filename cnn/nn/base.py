@@ -1,20 +1,23 @@
-"""What every layer can do, and how a layer written in NumPy joins a compiled model."""
+"""What every layer can do, and what a layer written in NumPy defines."""
 
+import functools
 import inspect
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cnn.core import runtime
-from cnn.core.arguments import Shape, flag
+from cnn.core.arguments import sample_shapes
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
-from cnn.nn import numpy_bridge, state
-from cnn.plan.builder import Plan, Value
-from cnn.plan.runner import Runner
+from cnn.graph.node import Graph
+from cnn.graph.tensor import Tensor
+from cnn.graph.trace import current
+from cnn.nn.tracing import call_layer, trace_layer
+from cnn.nn.tree import Tree
+from cnn.run.runner import Runner
 
 # What a program ported from PyTorch would ask for, and what to do instead.
 INSTEAD = {
@@ -25,47 +28,57 @@ INSTEAD = {
 }
 
 
-class Layer:
-    """The base class. For a layer of your own, define `compute` and `gradient`.
+def _traced(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` as written runs only in a trace. Given arrays, it is the training pass."""
+
+    @functools.wraps(forward)
+    def method(self: "Layer", *inputs: Any, **options: Any) -> Any:
+        if (trace := current.get()) is not None:
+            return call_layer(trace, self, forward, inputs, options)
+        return self._runner.forward(self, self._by_position(inputs, options))
+
+    return method
+
+
+class Layer(Tree):
+    """The base class. For a layer of your own in NumPy, define `compute` and `gradient`.
 
     Pass its trainable arrays to `__init__` by name, and define `output_shape` if it changes
     the shape of a sample.
     """
 
-    _is_pointwise: ClassVar[bool] = False
-    _is_channelwise: ClassVar[bool] = False  # it can take the channels of several samples as one
-    _reads_planes: ClassVar[bool] = False  # alone, it can train in a planar plan
-    _is_convolution: ClassVar[bool] = False
+    _is_compiled: ClassVar[bool] = False
+    _has_users_forward: ClassVar[bool] = False
+    _adopts_layers: ClassVar[bool] = False  # in attributes, even without such a forward
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    _parameters: dict[str, Parameter]
     _runner: Runner
-    _entropy: int  # stands in for a seed, so that a copy draws the same missing weights
-    _frozen = False
-    _seed: tuple[int, ...] | None = None
+    _precision = "float32"
+    _was_traced = False
     _grads: tuple[list[Array | None], dict[str, Array]] | None = None
 
     def __init_subclass__(cls) -> None:
-        if overridden := {"__call__", "forward", "backward"} & vars(cls).keys():
+        remedy = "define compute(x) and gradient(x, dy), or subclass cnn.Module and define forward"
+        never = {"compute", "gradient"} if cls._is_compiled else {"forward"}
+        if unused := {"__call__", "backward", *never} & vars(cls).keys():
             raise TypeError(
-                f"{cls.__name__} defines {min(overridden)}, which a model would never call: "
-                "subclass cnn.Layer, and define compute(x) and gradient(x, dy) instead"
+                f"{cls.__name__} defines {min(unused)}, which a model would never call: "
+                f"subclass cnn.Layer and {remedy}"
             )
-        if cls._lower is not Layer._lower and (unused := {"compute", "gradient"} & {*vars(cls)}):
-            raise TypeError(
-                f"{cls.__name__} defines {min(unused)}, which a compiled layer would never call: "
-                "subclass cnn.Layer instead"
-            )
+        forward = inspect.getattr_static(cls, "forward")
+        if "forward" in vars(cls) or not hasattr(forward, "__wrapped__"):  # a mixin's too
+            cls.forward = _traced(forward)  # type: ignore[method-assign]
+            cls._has_users_forward = not forward.__module__.startswith("cnn.nn.")
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         layer = super().__new__(cls)
-        vars(layer).update(_parameters={}, _runner=Runner(), _arguments=(arguments, keywords))
-        layer._entropy = int.from_bytes(os.urandom(16))
+        vars(layer).update(_runner=Runner(), _arguments=(arguments, keywords))
+        if cls._has_users_forward:
+            layer._add_stream()  # for F.dropout
         return layer
 
     def __init__(self, **parameters: ArrayLike) -> None:
-        for name, value in parameters.items():
-            self._parameters[name] = Parameter(np.asarray(value, np.float32))
+        self._parameters.update({name: Parameter(value) for name, value in parameters.items()})
 
     # What a layer of your own defines
 
@@ -79,11 +92,11 @@ class Layer:
         """dx or, for a layer with parameters, (dx, their gradients by name)."""
         raise NotImplementedError(f"{type(self).__name__} must define gradient(x, dy) to train")
 
-    def output_shape(self, shape: Shape) -> Shape:
+    def output_shape(self, shape: Any) -> Any:
         """The shape of one output, for one input of `shape`. Impossible shapes are refused."""
         return tuple(shape)
 
-    def flops(self, shape: Shape) -> int:
+    def flops(self, shape: Any) -> int:
         """The multiplications and additions of one sample's convolutions and linear layers."""
         return 0
 
@@ -97,17 +110,63 @@ class Layer:
 
     # Running
 
-    def __call__(self, x: ArrayLike) -> Array:
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
         """Inference. It changes no state, and any number of threads may call it."""
-        return self._runner.infer(self, x)
+        if current.get() is not None:
+            return self.forward(*inputs, **options)
+        return self._runner.infer(self, self._by_position(inputs, options) if options else inputs)
 
-    def forward(self, x: ArrayLike) -> Array:
+    @_traced
+    def forward(self, x: Any) -> Any:
         """The training pass, which keeps what `backward` needs."""
-        return self._runner.forward(self, x)
+        return Tensor.of(x).emit_with(self._parameters, "numpy", layer=self)
 
-    def backward(self, dy: ArrayLike) -> Array:
+    def backward(self, dy: Any) -> Any:
         """dx for the last `forward`. Sets `grads`."""
         return self._runner.backward(self, dy)
+
+    def _by_position(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        return inspect.signature(self.forward).bind(*inputs, **named).args if named else inputs
+
+    def _inputs(self, x: Any) -> tuple[Any, ...]:
+        """A tuple is several inputs if `forward` takes several, and else a batch of samples."""
+        if isinstance(x, tuple) and self._takes_several():
+            return x
+        return (x,)
+
+    def _takes_several(self) -> bool:
+        given = inspect.signature(self.forward).parameters.values()
+        return len(given) > 1 or any(one.kind is one.VAR_POSITIONAL for one in given)
+
+    @property
+    def training(self) -> bool:
+        """Within a traced `forward`, whether it is traced for the training pass."""
+        if (trace := current.get()) is None:
+            raise AttributeError
+        trace.asked_mode = True
+        return trace.training
+
+    def graph(self, *shapes: Sequence[int], training: bool = False) -> Graph:
+        """The graph for one sample of each input. It settles the sizes that were left open."""
+        with runtime.lock:
+            graph, trace = trace_layer(self, [tuple(shape) for shape in shapes], training)
+            for layer, size, parameters in trace.sized.values():
+                layer._settle(size, parameters)
+        return graph
+
+    def _note_traced(self) -> None:
+        vars(self)["_was_traced"] = True
+
+    def _changed(self) -> None:
+        """Makes every plan that holds a trace of this layer stale."""
+        if self._was_traced and self._is_compiled and current.get() is None:
+            runtime.clock.structure += 1
+
+    def min_batch(self, shape: Any) -> int:
+        """The smallest batch that trains: batch norm needs two values for each channel."""
+        graph, _ = trace_layer(self, sample_shapes("shape", shape), True)
+        lone = (n.arguments.get("from_batch") and n.size == n.shape[0] for n in graph.nodes)
+        return 1 + any(lone)
 
     @property
     def grads(self) -> dict[str, Array]:
@@ -123,48 +182,25 @@ class Layer:
 
     @grads.setter
     def grads(self, gradients: Mapping[str, Array]) -> None:
-        self._grads = [p.last_gradient for p in self._trainable().values()], dict(gradients)
+        vars(self)["_grads"] = [p.last_gradient for p in self._trainable().values()], {**gradients}
 
-    @property
-    def frozen(self) -> bool:
-        """A frozen layer does not learn, and a frozen batch norm uses its running statistics."""
-        return all(leaf._frozen for _, leaf in self._leaves())
+    # Attributes
 
-    @frozen.setter
-    def frozen(self, value: bool) -> None:
-        for _, leaf in self._leaves():
-            if leaf._frozen != flag("frozen", value):
-                leaf._frozen = bool(value)
-                runtime.clock.structure += 1
+    def _has_weights(self) -> bool:
+        return any(parameter.stored for parameter in self._parameters.values())
 
-    def min_batch(self, shape: Shape) -> int:
-        """The smallest batch that trains: batch norm needs two values for each channel."""
-        return max((leaf._min_batch(sample) for _, leaf, sample in self._walk(shape)), default=1)
-
-    # State
-
-    def state_dict(self) -> dict[str, Array]:
-        """Copies of the arrays, with the keys and shapes of the same PyTorch module."""
-        return state.read(self, stored=True)
-
-    def load_state_dict(self, arrays: Mapping[str, ArrayLike]) -> None:
-        """Copies `arrays` in. If any key or shape does not match, nothing changes."""
-        state.load(self, arrays, stored=True)
-
-    def random_state(self) -> dict[str, Array]:
-        """Where each dropout layer is in its stream of masks."""
-        return state.read(self, stored=False)
-
-    def load_random_state(self, arrays: Mapping[str, ArrayLike]) -> None:
-        state.load(self, arrays, stored=False)
+    def _weight(self, name: str) -> Parameter | None:
+        """Its Parameter of that name, if it has one."""
+        return self._parameters.get(name)
 
     def __getattr__(self, name: str) -> Any:
         """`layer.weight` is a read-only copy, since a plan could not see a change in place."""
-        if not name.startswith("_") and name in self._parameter_names():
-            self._draw()
-            copy = np.array(self._parameters[name].value, order="C")
-            copy.flags.writeable = False
-            return copy
+        if name in vars(self).get("_children", ()):
+            return self._children[name]
+        if "_parameters" in vars(self) and (parameter := self._weight(name)) is not None:
+            if current.get() is not None:
+                return Tensor.of(parameter)
+            return parameter if self._is_container else np.asarray(parameter)
         raise self._no_attribute(name)
 
     def _no_attribute(self, name: str) -> AttributeError:
@@ -172,81 +208,65 @@ class Layer:
         return AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and name in self._parameter_names():
-            self.load_state_dict({**self.state_dict(), name: value})
-        elif name in INSTEAD:
+        if name in INSTEAD:
             raise self._no_attribute(name)
-        elif isinstance(value, Layer) and any(n._parameter_names() for _, n in value._leaves()):
+        if isinstance(getattr(type(self), name, None), property):
+            super().__setattr__(name, value)
+            return
+        if isinstance(value, Parameter):
+            self._set_parameter(name, value)
+        elif self._weight(name) is not None:
+            check = {key: np.asarray(p) for key, p in self._named_parameters().items() if p.stored}
+            self.load_state_dict(check | {name: value})
+            return
+        elif isinstance(value, Layer) and (
+            self._adopts_layers or self._has_users_forward or name in self._children
+        ):
+            self.add_module(name, value)
+        elif isinstance(value, Layer) and any(one._has_weights() for one in value.modules()):
             raise TypeError(
                 f"a layer kept in the attribute {name!r} would be neither trained nor saved: "
-                "put it in a Sequential or a Residual"
+                "put it in a cnn.Module, whose forward calls it"
             )
         else:
+            self._children.pop(name, None)
             super().__setattr__(name, value)
+        self._changed()
+
+    def __delattr__(self, name: str) -> None:
+        if self._children.pop(name, None) is None and self._parameters.pop(name, None) is None:
+            super().__delattr__(name)
+        self._changed()
+
+    def _set_parameter(self, name: str, parameter: Parameter) -> None:
+        vars(self).pop(name, None)
+        self._parameters[name] = parameter
+
+    def register_buffer(self, name: str, tensor: ArrayLike, persistent: bool = True) -> None:
+        """Keeps an array that does not learn: in `state_dict` too, if it is `persistent`."""
+        setattr(self, name, Parameter.buffer(tensor) if persistent else np.array(tensor))
+
+    def add_module(self, name: str, module: "Layer") -> None:
+        if not isinstance(module, Layer):
+            called = isinstance(module, type) and issubclass(module, Layer)
+            hint = f": write {module.__name__}()" if called else ""
+            raise TypeError(f"layer {name} must be a cnn.Layer, not {module!r}{hint}")
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"a layer's name must be text without a dot, not {name!r}")
+        if module is self or (module._children and any(one is self for one in module.modules())):
+            raise ValueError(f"layer {name} holds the layer that it would be put in")
+        vars(self).pop(name, None)
+        self._children[name] = module
+        self._changed()
+
+    def set_submodule(self, target: str, module: "Layer") -> None:
+        owner, _, name = target.rpartition(".")
+        self.get_submodule(owner).add_module(name, module)
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.config().items())
         return f"{type(self).__name__}({arguments})"
-
-    # What containers and compiled layers override
-
-    def _leaves(self, prefix: str = "") -> Iterator[tuple[str, "Layer"]]:
-        """Every layer that is no container, with the prefix of its keys."""
-        yield prefix, self
-
-    def _walk(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, "Layer", Shape]]:
-        """The same, with the shape of each one's input."""
-        yield prefix, self, shape
-
-    def _parameter_names(self) -> tuple[str, ...]:
-        return tuple(self._parameters)
-
-    def _settle(self, shape: Shape) -> None:
-        """Fixes the input size, if that was left open."""
-
-    def _draw(self) -> None:
-        """Makes the parameters, if they are missing."""
-
-    def _candidates(self, arrays: Mapping[str, Array]) -> dict[str, Parameter]:
-        """The parameters that this layer has, or would have on loading `arrays`."""
-        return self._parameters
-
-    def _adopt(self, parameters: dict[str, Parameter]) -> None:
-        self._parameters = parameters
-
-    def _min_batch(self, shape: Shape) -> int:
-        return 1
-
-    def _needs_padding(self, plan: Plan) -> bool:
-        """Whether a plan of this layer alone must pad its channels to whole vectors."""
-        return True
-
-    def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
-        """Where a plan that starts with this layer should copy its input to."""
-        return plan.value(shape, needs_gradient)
-
-    def _lower(self, plan: Plan, x: Value) -> Value:
-        """Adds this layer's operations to `plan`."""
-        return numpy_bridge.lower(self, plan, x)
-
-    def _build(self, shape: Shape) -> None:
-        self.output_shape(shape)
-        with runtime.lock:
-            for _, leaf, sample in self._walk(shape):
-                leaf._settle(sample)
-                leaf._draw()
-
-    def _named_parameters(self) -> dict[str, Parameter]:
-        return {
-            prefix + name: parameter
-            for prefix, leaf in self._leaves()
-            for name, parameter in leaf._parameters.items()
-        }
-
-    def _trainable(self) -> dict[str, Parameter]:
-        return {
-            prefix + name: parameter
-            for prefix, leaf in self._leaves()
-            for name, parameter in leaf._parameters.items()
-            if parameter.learned and not leaf._frozen
-        }

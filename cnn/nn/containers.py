@@ -1,166 +1,140 @@
-"""Layers made of layers, and the fusions between neighbours."""
+"""Layers made of layers."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
 
-from cnn.core.arguments import Shape
-from cnn.nn.activation import ReLU
 from cnn.nn.base import Layer
-from cnn.nn.conv import Conv2d
-from cnn.nn.linear import Flatten, Linear
-from cnn.nn.norm import BatchNorm
-from cnn.nn.pooling import MaxPool2d
-from cnn.plan.builder import Plan, Value
-
-Named = tuple[str, Layer]
+from cnn.nn.compiled import Compiled
 
 
-class Container(Layer):
-    def __init__(self, children: Sequence[Named]) -> None:
-        for name, child in children:
-            if not isinstance(child, Layer):
-                called = isinstance(child, type) and issubclass(child, Layer)
-                hint = f": write {child.__name__}()" if called else ""
-                raise TypeError(f"layer {name} must be a cnn.Layer, not {child!r}{hint}")
-        self._children = tuple(children)
-        owners: dict[int, str] = {}
-        for prefix, leaf in self._leaves():
-            has_weights = any(not name.startswith("_") for name in leaf._parameter_names())
-            if has_weights and owners.setdefault(id(leaf), prefix) != prefix:
-                raise ValueError(
-                    f"layers {owners[id(leaf)][:-1]} and {prefix[:-1]} are the same "
-                    f"{type(leaf).__name__}, and shared weights are not supported: make two"
-                )
+class Container(Compiled):
+    _is_container = True
 
-    def flops(self, shape: Shape) -> int:
-        return sum(leaf.flops(sample) for _, leaf, sample in self._walk(shape))
+    def forward(self, *inputs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward: call the layers in it")
 
-    def _leaves(self, prefix: str = "") -> Iterator[Named]:
-        for name, child in self._children:
-            yield from child._leaves(f"{prefix}{name}.")
+    def __repr__(self) -> str:
+        lines = [f"({name}): {child!r}" for name, child in self._children.items()]
+        inside = "".join(f"\n{line}" for line in lines).replace("\n", "\n  ")
+        return f"{self._kind}({inside}{chr(10) * bool(lines)})"
 
 
-def _output_of(name: str, layer: Layer, shape: Shape) -> Shape:
-    """`layer.output_shape`, with the layer's place in any error."""
-    try:
-        output = tuple(layer.output_shape(shape))
-        if min(output, default=1) < 1:
-            raise ValueError(f"{type(layer).__name__} turns {shape} into {output}, which is empty")
-        return output
-    except ValueError as error:
-        message = str(error)
-        rest = "." + message.removeprefix("layer ") if isinstance(layer, Container) else ""
-        nested = rest and message.startswith("layer ")
-        raise ValueError(f"layer {name}{rest}" if nested else f"layer {name}: {message}") from None
+class Listed(Container):
+    """Its children have an order, and are named by their places unless they are given names."""
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(self._children.values()))
+
+    @property
+    def _is_numbered(self) -> bool:
+        return list(self._children) == [str(index) for index in range(len(self))]
+
+    def _name_at(self, index: Any) -> str:
+        return list(self._children)[operator.index(index)]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return ModuleList(list(self)[index])
+        return self._children[self._name_at(index)]
+
+    def __setitem__(self, index: int, layer: Layer) -> None:
+        self.add_module(self._name_at(index), layer)
+
+    def append(self, module: Layer) -> Self:
+        self.add_module(str(len(self)), module)
+        return self
+
+    def extend(self, modules: Iterable[Layer]) -> Self:
+        for module in modules:
+            self.append(module)
+        return self
+
+    def insert(self, index: int, module: Layer) -> Self:
+        layers = list(self.append(module))
+        layers.insert(index, layers.pop())
+        self._children.clear()
+        return self.extend(layers)
+
+    __iadd__ = extend
 
 
-class Chain(Container):
+class ModuleList(Listed):
+    """A list of layers that a `Module` trains and saves, and whose `forward` calls as it likes."""
+
+    def __init__(self, modules: Iterable[Layer] | None = None) -> None:
+        self.extend(() if modules is None else modules)
+
+
+class ModuleDict(Container):
+    """The same as a dictionary."""
+
+    def __init__(self, modules: Mapping[str, Layer] | None = None) -> None:
+        for name, module in dict(modules or {}).items():
+            self.add_module(name, module)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._children[name]
+
+    def __setitem__(self, name: str, module: Layer) -> None:
+        self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._children)
+
+    def keys(self) -> Iterable[str]:
+        return self._children.keys()
+
+    def values(self) -> Iterable[Any]:
+        return self._children.values()
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._children.items()
+
+
+class Chain(Listed):
     """Layers one after another. `cnn.Sequential` adds what a whole model needs."""
 
-    def output_shape(self, shape: Shape) -> Shape:
-        for name, child in self._children:
-            shape = _output_of(name, child, shape)
-        return tuple(shape)
-
-    def _walk(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, Layer, Shape]]:
-        for name, child in self._children:
-            yield from child._walk(shape, f"{prefix}{name}.")
-            shape = tuple(child.output_shape(shape))
-
-    def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
-        first = self._children[0][1] if self._children else Layer()
-        return first._input(plan, shape, needs_gradient)
-
-    def _lower(self, plan: Plan, x: Value) -> Value:
-        return _lower_in_order(plan, x, "", self)
-
-
-def _unnested(name: str, layer: Layer) -> Iterator[Named]:
-    if isinstance(layer, Chain):
-        for child_name, child in layer._children:
-            yield from _unnested(f"{name}.{child_name}".lstrip("."), child)
-    else:
-        yield name, layer
-
-
-def _lower_in_order(plan: Plan, x: Value, name: str, layer: Layer) -> Value:
-    todo = list(_unnested(name, layer))
-    # ReLU commutes with taking a maximum, and has less to do after it.
-    for i in range(len(todo) - 1):
-        this, after = todo[i][1], todo[i + 1][1]
-        pooling = isinstance(after, MaxPool2d) and after.dilation == (1, 1)
-        if isinstance(this, ReLU) and pooling:
-            todo[i], todo[i + 1] = todo[i + 1], todo[i]
-
-    def peek() -> Layer | None:
-        return todo[0][1] if todo else None
-
-    def take(kind: type) -> Any:
-        return todo.pop(0)[1] if isinstance(peek(), kind) else None
-
-    while todo:
-        name, layer = todo.pop(0)
-        flattening = isinstance(layer, Flatten)
-        if flattening and isinstance(reader := peek(), Linear) and reader._reads_image(plan, x):
-            continue
-        plan.name = f"{name} {type(layer).__name__}".strip()
-        if isinstance(layer, Conv2d):
-            norm = None if plan.training else take(BatchNorm)
-            pool = take(MaxPool2d) if layer._can_pool(peek(), x.shape) else None
-            x = layer._lower(plan, x, take(ReLU) is not None, norm, pool)
-        elif isinstance(layer, Linear | BatchNorm | MaxPool2d):
-            x = layer._lower(plan, x, take(ReLU) is not None)
-        elif isinstance(layer, Residual):
-            x = layer._lower(plan, x, take(ReLU) is not None, name)
-        else:
-            x = layer._lower(plan, x)
-    return x
+    def forward(self, x: Any) -> Any:
+        for layer in self:
+            x = layer(x)
+        return x
 
 
 class Residual(Container):
     """body(x) + shortcut(x). Without a shortcut, body(x) + x."""
 
     def __init__(self, body: Layer, shortcut: Layer | None = None) -> None:
-        branches = (
-            [("body", body)] if shortcut is None else [("body", body), ("shortcut", shortcut)]
-        )
-        super().__init__(branches)
+        self.add_module("body", body)
+        if shortcut is not None:
+            self.add_module("shortcut", shortcut)
 
     @property
-    def body(self) -> Layer:
-        return self._children[0][1]
+    def body(self) -> Any:
+        return self._children["body"]
 
     @property
-    def shortcut(self) -> Layer | None:
-        return dict(self._children).get("shortcut")
+    def shortcut(self) -> Any:
+        return self._children.get("shortcut")
 
     def config(self) -> dict[str, Any]:
         return {"body": self.body, "shortcut": self.shortcut}
 
-    def output_shape(self, shape: Shape) -> Shape:
-        body, other, *_ = [*(_output_of(*child, shape) for child in self._children), tuple(shape)]
-        if body != other:
+    __repr__ = Layer.__repr__
+
+    def forward(self, x: Any) -> Any:
+        # Each branch has an x of its own, which it may change in place.
+        body = self.body(x.clone())
+        other = x if self.shortcut is None else self.shortcut(x.clone())
+        if body.node.shape != other.node.shape:
             source = "its input is" if self.shortcut is None else "its shortcut gives"
-            raise ValueError(f"Residual's body gives {body}, but {source} {other}")
-        return body
-
-    def _walk(self, shape: Shape, prefix: str = "") -> Iterator[tuple[str, Layer, Shape]]:
-        for name, child in self._children:
-            yield from child._walk(shape, f"{prefix}{name}.")
-
-    def _lower(self, plan: Plan, x: Value, relu: bool = False, name: str = "") -> Value:
-        label = plan.name
-        branches = [
-            _lower_in_order(plan, x, f"{name}.{branch}".lstrip("."), child)
-            for branch, child in self._children
-        ]
-        a, b, *_ = *branches, x
-        plan.name = label
-        y = plan.pointwise(plan.kernels.ADD_RELU if relu else plan.kernels.ADD, a, b, "")
-
-        def add_backward(dy: Value) -> None:
-            plan.send(a, dy)
-            plan.send(b, dy)
-
-        plan.on_backward(y, add_backward, relu=relu)
-        return y
+            raise ValueError(
+                f"Residual's body gives {body.node.shape}, but {source} {other.node.shape}"
+            )
+        return body + other

@@ -1,142 +1,170 @@
-"""The convolution layer: its arguments and shapes."""
+"""Convolution layers: their arguments and weights."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 
-from cnn.core.arguments import Pair, Shape, Size, choice, flag, optional_size, pair, whole_number
-from cnn.core.arrays import Array
+from cnn.core.arguments import (
+    Shape,
+    choice,
+    flag,
+    optional_size,
+    per_axis,
+    whole_number,
+    window_sizes,
+)
 from cnn.core.parameter import Parameter
-from cnn.lower.conv.geometry import Axis
-from cnn.lower.conv.passes import Passes
-from cnn.nn.compiled import INITIALISATIONS, Compiled, draw_weight_and_bias
-from cnn.nn.norm import BatchNorm
-from cnn.nn.pooling import Halving, MaxPool2d
-from cnn.plan.builder import Plan, Value
+from cnn.graph import trace
+from cnn.nn.compiled import AXES, INITIALISATIONS, Weighted
+from cnn.nn.functions import resizing, weighted
 
-if TYPE_CHECKING:
-    from numpy.random import Generator
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
-class Conv2d(Compiled):
-    """Cross-correlation with learned kernels, as PyTorch's `Conv2d`.
+class Convolution(Weighted):
+    _size_name = "in_channels"
+    _axes: ClassVar[int]
+
+    def _keep(self, given: Mapping[str, Any], *words: str) -> None:
+        """Checks and keeps the constructor's arguments. `words` may stand for a padding."""
+        self.in_channels = optional_size("in_channels", given["in_channels"])
+        self.out_channels = whole_number("out_channels", given["out_channels"])
+        self.kernel_size, self.stride, self.dilation = (
+            window_sizes(name, given[name], self._axes)
+            for name in ("kernel_size", "stride", "dilation")
+        )
+        self.padding: Any = self._padding(given["padding"], words)
+        self.groups = whole_number("groups", given["groups"])
+        self.init = choice("init", given["init"], *INITIALISATIONS)
+        self._check_groups("out_channels", self.out_channels)
+        self._start("weight", *["bias"] * flag("bias", given["bias"]))
+
+    def _padding(self, padding: Any, words: tuple[str, ...]) -> Any:
+        if isinstance(padding, str) and words:
+            return choice("padding", padding, *words)
+        sides = per_axis("padding", padding, self._axes)
+        if any(isinstance(side, list | tuple) for side in sides):
+            return tuple(window_sizes("padding", side, 2, 0) for side in sides)
+        return window_sizes("padding", sides, self._axes, 0)
+
+    def _check_groups(self, name: str, channels: int) -> None:
+        if channels % self.groups:
+            raise ValueError(f"{name} ({channels}) must be a multiple of groups ({self.groups})")
+
+    def _check_open_size(self, shape: Shape) -> None:
+        first = all(node.op in ("input", "normalize") for node in trace.active().nodes)
+        if first and len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4:
+            raise ValueError(
+                f"samples of shape {shape} seem to have their channels last: use "
+                f"x.transpose(0, 3, 1, 2) or, if they do have {shape[0]} channels, say so in "
+                "in_channels"
+            )
+
+    def _weights_for(self, x: Any) -> dict[str, Parameter]:
+        return self._weights(self._check_axes(x, *AXES[self._axes]))
+
+
+class Conv(Convolution):
+    """Cross-correlation with learned kernels.
 
     `padding="same"` gives ceil(n / stride) outputs, with any odd row at the bottom and right.
     """
-
-    _size_name = "in_channels"
-    _is_convolution = True
 
     def __init__(
         self,
         in_channels: int | None,
         out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size | str = 0,
-        dilation: Size = 1,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
         *,
         init: str = "he",
     ) -> None:
-        self.in_channels = optional_size("in_channels", in_channels)
-        self.out_channels = whole_number("out_channels", out_channels)
-        self.kernel_size = pair("kernel_size", kernel_size)
-        self.stride = pair("stride", stride)
-        self.padding: Pair | str = (
-            choice("padding", padding, "same", "valid")
-            if isinstance(padding, str)
-            else pair("padding", padding, 0)
-        )
-        self.dilation = pair("dilation", dilation)
-        self.groups = whole_number("groups", groups)
-        self.padding_mode = choice("padding_mode", padding_mode, "zeros")
-        self.init = choice("init", init, *INITIALISATIONS)
-        self._names = ("weight", "bias") if flag("bias", bias) else ("weight",)
-        self._check_groups("in_channels", self.in_channels or 0)
-        self._check_groups("out_channels", self.out_channels)
+        self.padding_mode = choice("padding_mode", padding_mode, *PADDING_MODES)
+        self._keep(locals(), "same", "valid")
 
-    def _check_groups(self, name: str, channels: int) -> None:
-        if channels % self.groups:
-            raise ValueError(f"{name} ({channels}) must be a multiple of groups ({self.groups})")
-
-    def _axis(self, index: int, size: int) -> Axis:
-        kernel, stride, dilation = self.kernel_size[index], self.stride[index], self.dilation[index]
-        reach = dilation * (kernel - 1) + 1
-        if self.padding == "same":
-            padding = max((-(-size // stride) - 1) * stride + reach - size, 0)
-        else:
-            padding = 0 if isinstance(self.padding, str) else 2 * self.padding[index]
-        if size + padding < reach:
-            raise ValueError(
-                f"Conv2d's kernel spans {reach} pixels, but the {('height', 'width')[index]} of "
-                f"its input is {size + padding} with padding"
-            )
-        outputs = (size + padding - reach) // stride + 1
-        return Axis(size, outputs, kernel, stride, dilation, padding // 2)
-
-    def output_shape(self, shape: Shape) -> Shape:
-        self._check_input(shape, "channels", "height", "width")
-        self._check_groups("in_channels", shape[0])
-        return self.out_channels, self._axis(0, shape[1]).outputs, self._axis(1, shape[2]).outputs
-
-    def flops(self, shape: Shape) -> int:
-        per_output = shape[0] // self.groups * math.prod(self.kernel_size)
-        return 2 * math.prod(self.output_shape(shape)) * per_output
-
-    def _create(self, size: int, rng: Generator) -> dict[str, Parameter]:
+    def _create(self, size: int) -> dict[str, Parameter]:
+        self._check_groups("in_channels", size)
         shape = (self.out_channels, size // self.groups, *self.kernel_size)
-        return draw_weight_and_bias(shape, "bias" in self._names, self.init, rng)
+        return self._weight_and_bias(shape, self.out_channels, self.init)
 
-    def _size_of(self, arrays: Mapping[str, Array]) -> int | None:
-        shape = arrays["weight"].shape if "weight" in arrays else ()
-        return shape[1] * self.groups if len(shape) == 4 and shape[1] else None
+    def _size_of(self, shapes: Mapping[str, Shape]) -> int:
+        return (*shapes.get("weight", ()), 0, 0)[1] * self.groups
 
-    def _needs_padding(self, plan: Plan) -> bool:
-        return not self.in_channels == self.out_channels == self.groups >= plan.lanes
+    def forward(self, x: Any) -> Any:
+        weights, padding = self._weights_for(x), self.padding
+        if self.padding_mode != "zeros" and padding != "valid":
+            sides = [side for axis in range(self._axes)[::-1] for side in self._sides(x, axis)]
+            x, padding = resizing.pad(x, sides, self.padding_mode), 0
+        sizes = {"stride": self.stride, "padding": padding, "dilation": self.dilation}
+        return weighted.conv2d(x, **weights, **sizes, groups=self.groups)
 
-    def _input(self, plan: Plan, shape: Shape, needs_gradient: bool) -> Value:
-        # Channels are splat one by one, so a few of them need no padding to a whole vector.
-        return plan.value(shape, needs_gradient, padded=self.groups > 1 or shape[0] >= 8)
+    def _sides(self, x: Any, axis: int) -> tuple[Any, ...]:
+        if self.padding != "same":
+            return per_axis("padding", self.padding[axis], 2)
+        total = self.dilation[axis] * (self.kernel_size[axis] - 1)
+        if self.stride[axis] > 1:
+            total = max(total - (x.shape[2 + axis] - 1) % self.stride[axis], 0)
+        return total // 2, total - total // 2
 
-    def _can_pool(self, layer: object, shape: Shape) -> bool:
-        """Whether it can do the work of `layer` too, on an input of `shape`."""
-        halving = isinstance(layer, MaxPool2d) and layer._halves(self.output_shape(shape))
-        return halving and self.groups == 1
 
-    def _lower(
+class Conv1d(Conv):
+    _axes = 1
+
+
+class Conv2d(Conv):
+    _axes = 2
+
+
+class ConvTranspose(Convolution):
+    """A convolution's gradient with respect to its input, as a layer that enlarges images."""
+
+    def __init__(
         self,
-        plan: Plan,
-        x: Value,
-        relu: bool = False,
-        norm: BatchNorm | None = None,
-        pool: MaxPool2d | None = None,
-    ) -> Value:
-        """Also does the work of the layers after it, in the order `norm`, `pool`, `relu`."""
-        weight, bias, scale = self._parameters["weight"], self._storage("bias"), None
-        if norm is not None:
-            scale, bias = norm._fold(plan, bias)
-        shape, needs_gradient = self.output_shape(x.shape), x.needs_gradient or not self.frozen
-        y = plan.value(shape if pool is None else pool.output_shape(shape), needs_gradient)
-        axes = self._axis(0, x.height), self._axis(1, x.width)
-        halving = None if pool is None else Halving(plan, pool, shape, y)
-        passes = Passes(plan, weight, axes, self.groups, self.flops(x.shape), halving)
-        passes.forward(x, y, scale, bias, relu)
+        in_channels: int | None,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Any = 1,
+        padding_mode: str = "zeros",
+        *,
+        init: str = "he",
+    ) -> None:
+        self.padding_mode = choice("padding_mode", padding_mode, "zeros")
+        self.output_padding = window_sizes("output_padding", output_padding, self._axes, 0)
+        self._keep(locals())
 
-        def add_backward(dy: Value) -> None:
-            if not self.frozen:
-                passes.weight_gradient(plan.recall(x), dy)
-                if "bias" in self._names:
-                    op = plan.kernels.BiasGradient(dy, halving and halving.winners)
-                    plan.add_sums(op, self._parameters["bias"], "dbias")
-            if x.needs_gradient:
-                dx = plan.value(x.shape)
-                passes.input_gradient(dy, dx)
-                plan.send(x, dx)
+    def _create(self, size: int) -> dict[str, Parameter]:
+        self._check_groups("in_channels", size)
+        shape = (size, self.out_channels // self.groups, *self.kernel_size)
+        return self._weight_and_bias(shape, self.out_channels, self.init)
 
-        plan.on_backward(y, add_backward, relu=relu and pool is None)
-        return y
+    def forward(self, x: Any, output_size: Any = None) -> Any:
+        weights, extra = self._weights_for(x), self.output_padding
+        if output_size is not None:
+            wanted = tuple(output_size)[-self._axes :]
+            extra = tuple(size - self._least(x, axis) for axis, size in enumerate(wanted))
+        sizes = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return weighted.conv_transpose2d(
+            x, **weights, **sizes, output_padding=extra, groups=self.groups
+        )
+
+    def _least(self, x: Any, axis: int) -> Any:
+        reach = self.dilation[axis] * (self.kernel_size[axis] - 1) + 1
+        cropped = sum(per_axis("padding", self.padding[axis], 2))
+        return (x.shape[2 + axis] - 1) * self.stride[axis] + reach - cropped
+
+
+class ConvTranspose1d(ConvTranspose):
+    _axes = 1
+
+
+class ConvTranspose2d(ConvTranspose):
+    _axes = 2

@@ -13,9 +13,9 @@ from cnn.core.arguments import flag, number, numbers
 from cnn.core.arrays import FLOAT32, Array
 from cnn.core.parameter import Parameter, mark_changed
 from cnn.nn.base import Layer
-from cnn.nn.state import check_match
+from cnn.nn.tree import check_match
 from cnn.plan.builder import Plan
-from cnn.plan.runner import PlanCache
+from cnn.plan.cache import PlanCache
 from cnn.plan.schedule import Step
 from cnn_ext.engine import MAX_PIECES
 
@@ -70,7 +70,7 @@ class Optimizer:
                 "there are no gradients to apply: call forward and backward first, "
                 "on a model with weights that are not frozen"
             )
-        check_match({k: p.value for k, p in trainable.items() if k in gradients}, gradients)
+        check_match({k: p for k, p in trainable.items() if k in gradients}, gradients)
         parameters = [trainable[key] for key in gradients]
         for parameter, gradient in zip(parameters, gradients.values(), strict=True):
             parameter.view(parameter.gradient)[...] = gradient
@@ -88,13 +88,13 @@ class Optimizer:
 
     def load_state_dict(self, model: Layer, arrays: Mapping[str, ArrayLike]) -> None:
         given, slots = {key: np.asarray(a) for key, a in arrays.items()}, self._named(model)
-        check_match({key: slot.value for key, slot in slots.items()}, given)
+        check_match(slots, given)
         for key, slot in slots.items():
             slot.value[...] = given[key]
 
     def _named(self, model: Layer) -> dict[str, Parameter]:
-        for _, leaf in model._leaves():
-            leaf._draw()
+        for layer in model.modules():
+            layer._check_sized()
         return {
             f"{key}.{name}": slot
             for key, parameter in model._trainable().items()
@@ -103,10 +103,8 @@ class Optimizer:
 
     def _slots_of(self, parameter: Parameter) -> dict[str, Parameter]:
         if parameter not in self._slots:
-            zeros = np.zeros(parameter.shape, FLOAT32)
-            self._slots[parameter] = {"step": Parameter(np.zeros((), np.int64))} | {
-                name: Parameter(zeros, convolution=parameter.convolution)
-                for name in self._slot_names
+            self._slots[parameter] = {"step": Parameter.buffer(0)} | {
+                name: Parameter.later(parameter.shape) for name in self._slot_names
             }
         return self._slots[parameter]
 

@@ -1,8 +1,9 @@
-"""The list of operations for one batch shape, which layers add to."""
+"""The list of operations for one batch shape, which lowering adds to."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from cnn.core.arguments import Shape
 from cnn.core.arrays import Array, allocate
 from cnn.core.parameter import Parameter
 from cnn.plan import memory
+from cnn.plan.packing import Packing, packings
 from cnn.plan.schedule import Step, schedule
 from cnn_ext.engine import MAX_PIECES, Op, Program, PythonOp, Tensor
 
 REMAKE_FROM_VALUES = 2**18  # a smaller tensor stays in cache anyway
 REMAKE_FROM_SAMPLES = 16  # with fewer, operations are not chained, and it leaves the cache anyway
+
+T = TypeVar("T")
 
 
 class Value(Tensor):
@@ -34,17 +38,19 @@ class Value(Tensor):
 
 
 class Plan:
-    """Layers add their forward operations, and record a rule that adds the backward ones."""
+    """Operators add their forward operations, and record a rule that adds the backward ones."""
 
     def __init__(self, kernels: Any, dtype: np.dtype[Any], batch: int, training: bool) -> None:
         self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
         self.lanes: int = kernels.lanes
+        self.precision = "float32"  # or "bfloat16" or "auto", for the operands of products
         self.padded = True  # whether channels are padded to whole vectors
         self.planar = False  # whether a sample is (1, channels, pixels), for a lone batch norm
         self.name = ""  # of the layer being added, for the profile
-        self.learned: list[Parameter] = []  # those that get a gradient
+        self.learned: dict[Parameter, list[Array]] = {}  # a gradient for each use of each
         self.changed: list[Parameter] = []  # those that running the plan writes
         self.setup = [Step([]), Step([])]  # what depends on the weights alone: tables, then packing
+        self.packings: dict[Packing, None] = {}  # the same, where other plans share it
         self.steps: list[Step] = []
         self.last = [Step([]), Step([])]  # what ends the backward pass: gradients, then unpacking
         self.bytes = 0
@@ -87,8 +93,30 @@ class Plan:
         self.add_last((adder or self.kernels.AddSums)(op.sums, rows), what)
 
     def gradient_of(self, parameter: Parameter) -> Array:
-        self.learned.append(parameter)
-        return parameter.gradient
+        """An array to overwrite. Those of a weight that is used twice are added up at the end."""
+        uses = self.learned.setdefault(parameter, [])
+        uses.append(parameter.zeros() if uses else parameter.gradient)
+        return uses[-1]
+
+    def learns(self, parameter: Parameter | None) -> bool:
+        return self.training and parameter is not None and parameter.trainable
+
+    def shared(self, key: Hashable, parameters: Iterable[Parameter], make: Callable[[], T]) -> T:
+        """`make()`, whose setup operations read `parameters` alone, as packing weights does.
+
+        Inference plans share the result for equal `key` and parameters, whatever their shapes.
+        """
+        if self.training:
+            return make()
+        parameters = tuple(parameters)
+        key = key, parameters, self.kernels, self.precision
+        if (packing := packings.get(key)) is None:
+            own, self.setup = self.setup, [Step([]), Step([])]
+            packing = Packing(parameters, self.setup, make())
+            packings[key], self.setup = packing, own
+        self.packings[packing] = None
+        result: T = packing.result
+        return result
 
     def read(self, value: Value, port: int, shape: Shape | None = None) -> Value:
         """`shape` is that of a sample at the port, if `value` is such a sample flattened."""
@@ -141,26 +169,30 @@ class Plan:
                 dx = self.pointwise(self.kernels.ADD, self._gradients[x], dx, "add dx")
             self._gradients[x] = dx
 
-    def add_backward(self, y: Value, dy: Value, x: Value) -> Value | None:
-        """Adds the rules in reverse order. Returns the gradient of `x`, if it needs one."""
-        self.send(y, dy)
+    def add_backward(self, inputs: Iterable[Value] = ()) -> list[Value | None]:
+        """Adds the rules in reverse order. Returns the gradient that each of `inputs` was sent."""
         while self._tape:
             self.name, value, rule = self._tape.pop()
-            rule(self._gradients.pop(value))
-        return self._gradients.pop(x, None)
+            if value in self._gradients:  # else no output depends on it
+                rule(self._gradients.pop(value))
+        return [self._gradients.pop(x, None) for x in inputs]
 
     def take_steps(self) -> list[Step]:
         """All that was added since the last call."""
+        self.name = "shared weights"
         steps = [*self.steps, *self.last]
+        for total, *others in self.learned.values():
+            for other in others:
+                add = PythonOp(lambda _, a=total, b=other: np.add(a, b, out=a), ())
+                steps.append(Step([self.named(add, "")]))
         self.steps, self.last = [], [Step([]), Step([])]
         return steps
 
     def compile(self, *sections: list[Step]) -> list[Program]:
         """One program for each section. They share memory, and must run in order."""
         staged = [schedule(steps, self.batch) for steps in sections]
-        for value in self._transferred:
-            once = self._transferred.count(value) == 1
-            value.borrowable = once and memory.can_borrow(value, staged)
+        for value, count in Counter(self._transferred).items():
+            value.borrowable = count == 1 and memory.can_borrow(value, staged)
         threads = min(runtime.max_threads, MAX_PIECES)
         self.bytes = memory.bind_tensors(staged, self.dtype.itemsize, threads)
         return [Program(stages, self.batch, threads) for stages in staged]

@@ -4,18 +4,18 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cnn.core import runtime
-from cnn.core.arrays import FLOAT32, as_batch, as_port
+from cnn.core.arrays import FLOAT32, as_batches, as_port
 from cnn.nn.base import Layer
 from cnn.nn.losses import CrossEntropyLoss, Loss
 from cnn.nn.optim import SGD, Optimizer
 from cnn.plan.builder import Plan
-from cnn.plan.sessions import Inference
+from cnn.run.sessions import Inference
 from cnn.training.step import Stepper
 from cnn_ext.engine import MAX_PIECES, Program
 
@@ -49,7 +49,7 @@ class Profile:
 
 def profile(
     model: Layer,
-    x: ArrayLike,
+    x: Any,
     y: ArrayLike | None = None,
     *,
     optimizer: Optimizer | None = None,
@@ -57,19 +57,19 @@ def profile(
     seconds: float = 0.5,
 ) -> Profile:
     """Times a training step on (x, y) or, without `y`, inference. It works on copies."""
-    batch = as_port(as_batch(x), FLOAT32)
-    if not len(batch):
+    batches = as_batches(model._inputs(x))
+    if not (count := len(batches[0])):
         raise ValueError("profile needs at least one sample, but x is empty")
     model, optimizer = copy.deepcopy((model, optimizer or SGD(momentum=0.9)))
     if y is not None:
         stepper = Stepper(model, optimizer, loss or CrossEntropyLoss())
-        return _measure(stepper.session(batch.shape).program, lambda: stepper(batch, y), seconds)
-    session = Inference(model, len(batch), batch.shape[1:])
+        program = stepper.session(*(batch.shape for batch in batches)).program
+        return _measure(program, lambda: stepper(x, y), seconds)
+    session = Inference(model.graph(*(batch.shape[1:] for batch in batches)), count)
     session.refresh()
-    output = as_port(np.empty((len(batch), *session.output_shape), FLOAT32), FLOAT32)
-    return _measure(
-        session.program, lambda: session.program.run(len(batch), batch, output), seconds
-    )
+    outputs = [np.empty((count, *shape), FLOAT32) for shape in session.output_shapes]
+    ports = [as_port(array, FLOAT32) for array in (*batches, *outputs)]
+    return _measure(session.program, lambda: session.program.run(count, *ports), seconds)
 
 
 def _measure(program: Program, call: Callable[[], object], seconds: float) -> Profile:

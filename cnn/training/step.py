@@ -1,17 +1,16 @@
 """One training step as one compiled program: forward, loss, backward and update."""
 
-from collections.abc import Callable
-
-from numpy.typing import ArrayLike
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from cnn.core.arguments import Shape
-from cnn.core.arrays import FLOAT32, Array, as_batch, as_port
+from cnn.core.arrays import FLOAT32, Array, as_batch, as_batches, as_port
 from cnn.core.parameter import mark_changed
 from cnn.nn.base import Layer
 from cnn.nn.losses import Loss
 from cnn.nn.optim import Optimizer
-from cnn.plan.runner import PlanCache
-from cnn.plan.sessions import start_plan
+from cnn.plan.cache import PlanCache
+from cnn.run.sessions import start_plan
 
 Exchange = Callable[[list[Array]], None]
 
@@ -22,14 +21,19 @@ class StepSession:
         model: Layer,
         optimizer: Optimizer,
         loss: Loss,
-        shape: Shape,
+        shapes: Sequence[Shape],
         exchange: Exchange | None = None,
     ) -> None:
-        plan, x, y = start_plan(model, shape, training=True, with_loss=True)
+        graph = model.graph(*(shape[1:] for shape in shapes), training=True)
+        ports = [0, *range(2, len(shapes) + 1)]  # the targets have port 1
+        plan, _, (y, *_) = start_plan(graph, shapes[0][0], with_loss=True, ports=ports)
         plan.name = type(loss).__name__
         self.meter = loss._lower(plan, y)
-        plan.add_backward(y, self.meter.dy, x)
-        learned = list(model._trainable().values())
+        plan.send(y, self.meter.dy)
+        plan.add_backward()
+        learned = [
+            parameter for parameter in model._trainable().values() if parameter in plan.learned
+        ]
         if not learned:
             raise ValueError("the model has nothing to train: it has no weights, or all are frozen")
         steps = [*plan.setup, *plan.take_steps()]
@@ -52,21 +56,26 @@ class Stepper:
         self.correct = 0  # how many samples the last step classified right, before its update
         self._sessions: PlanCache[StepSession] = PlanCache()
 
-    def session(self, shape: Shape) -> StepSession:
+    def session(self, *shapes: Shape) -> StepSession:
         parts = self.model, self.optimizer, self.loss
-        key = shape, self.optimizer.clip_norm is None
-        return self._sessions.get(key, lambda: StepSession(*parts, shape, self.exchange))
+        key = shapes, self.optimizer.clip_norm is None
+        return self._sessions.get(key, lambda: StepSession(*parts, shapes, self.exchange))
 
-    def __call__(self, x: ArrayLike, targets: ArrayLike) -> float:
+    def __call__(self, x: Any, targets: Any) -> float:
         """Updates the model. Returns the batch's loss before the update."""
-        batch = as_batch(x)
+        batch, *others = as_batches(self.model._inputs(x)) if type(x) is tuple else (as_batch(x),)
         if not len(batch):
             raise ValueError("a training step needs at least one sample, but x is empty")
-        session = self.session(batch.shape)
+        session = self.session(batch.shape, *[other.shape for other in others])
         port = session.meter.prepare(targets)
         session.settings[:] = self.optimizer._settings()
         try:
-            session.program.run(len(batch), as_port(batch, FLOAT32), port)
+            session.program.run(
+                len(batch),
+                as_port(batch, FLOAT32),
+                port,
+                *[as_port(other, FLOAT32) for other in others],
+            )
         finally:
             mark_changed(session.changed)
         loss, correct = session.meter.totals.tolist()

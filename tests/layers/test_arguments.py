@@ -15,7 +15,7 @@ REFUSED = [
     ("Conv2d(1, 8, 3, stride=0)", ValueError, "stride"),
     ("Conv2d(1, 8, 3, padding=-1)", ValueError, "padding"),
     ("Conv2d(1, 8, 3, padding='full')", ValueError, "'same' or 'valid', not 'full'"),
-    ("Conv2d(1, 8, 3, padding_mode='reflect')", ValueError, "padding_mode"),
+    ("Conv2d(1, 8, 3, padding_mode='mirror')", ValueError, "padding_mode"),
     ("Conv2d(3, 8, 3, groups=2)", ValueError, r"in_channels \(3\) must be a multiple of groups"),
     ("Conv2d(4, 7, 3, groups=2)", ValueError, r"out_channels \(7\)"),
     ("Conv2d(1, 8, 3, bias='no')", TypeError, "bias must be True or False"),
@@ -33,11 +33,13 @@ REFUSED = [
     ("GELU('fast')", ValueError, "approximate"),
     ("Softmax(0)", ValueError, "dim=0"),
     ("Flatten(0)", ValueError, "start_dim"),
-    ("Flatten(1, 2)", ValueError, "end_dim"),
+    ("Upsample(4, 2)", ValueError, "either size or scale_factor"),
+    ("Upsample(4, mode='bicubic')", ValueError, "mode"),
+    ("GroupNorm(3, 4)", ValueError, "multiple of num_groups"),
+    ("InstanceNorm2d(3, track_running_stats=True)", ValueError, "track_running_stats"),
     ("Normalize(0, [1, 0])", ValueError, "std must be positive"),
     ("Residual(ReLU)", TypeError, r"write ReLU\(\)"),
     ("Sequential([ReLU()])", TypeError, "layer 0 must be a cnn.Layer"),
-    ("Sequential(*[Linear(3, 3)] * 2)", ValueError, "layers 0 and 1 are the same Linear"),
     ("Sequential(input_shape=784)", TypeError, "input_shape"),
     ("Sequential(seed=-1)", ValueError, "seed"),
     ("CrossEntropyLoss(reduction='none')", ValueError, "reduction"),
@@ -59,7 +61,8 @@ def test_bad_arguments_are_refused_by_name(call, error, message):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*BUILT_IN, "SGD", "Adam", "AdamW"} - {"Normalize", "Residual"})
+    "name",
+    sorted({*BUILT_IN, "SGD", "Adam", "AdamW"} - {"Normalize", "Residual", "StochasticDepth"}),
 )
 def test_order_and_defaults_are_those_of_pytorch(torch, name):
     def positional(kind):
@@ -90,8 +93,10 @@ def test_order_and_defaults_are_those_of_pytorch(torch, name):
         (cnn.BatchNorm2d(3), (2, 3), "height, width"),
         (cnn.BatchNorm1d(3), (2, 3, 4, 4), "features"),
         (cnn.Dropout2d(), (2, 3), "height, width"),
-        (cnn.Softmax(-1), (2, 3, 4, 4), "dim=1 only"),
-        (cnn.Softmax(), (2, 3, 4), "dim=1 only"),
+        (cnn.Softmax(-4), (2, 3, 4, 4), "would mix the samples"),
+        (cnn.Softmax(), (2, 3, 4), "would mix the samples"),
+        (cnn.Conv2d(None, 4, 3), (1, 28, 28, 3), "channels last"),
+        (cnn.Linear(None, 2), (1, 2, 2), "put a Flatten before it"),
         (cnn.Normalize([0, 0, 0], 1), (2, 1, 4, 4), "3 means, but its input has 1 channels"),
         (cnn.Residual(cnn.Linear(3, 4)), (2, 3), r"body gives \(4,\), but its input is \(3,\)"),
         (cnn.ReLU(), (), "must be a batch"),

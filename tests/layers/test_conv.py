@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from cnn.plan.sessions import Training
 from support import reference
 from support.checks import assert_all_close, assert_close, passes, split
 from support.table import make_case
 
 import cnn
-from cnn.plan.sessions import Training
 
 
 def uses_winograd(layer, x):

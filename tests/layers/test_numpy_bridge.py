@@ -123,7 +123,7 @@ def test_an_exception_passes_through_and_the_model_still_works():
     ("base", "method"),
     [
         (cnn.Layer, "forward"),
-        (cnn.Sequential, "forward"),
+        (cnn.Module, "backward"),
         (cnn.Sequential, "compute"),
         (cnn.ReLU, "gradient"),
         (cnn.MSELoss, "compute"),

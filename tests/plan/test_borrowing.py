@@ -12,7 +12,7 @@ from support.checks import SPLITS, assert_same_bits, channels_last, passes, spli
 from support.table import LAYERS, cases, make_case
 
 import cnn
-from cnn.plan.sessions import Inference
+from cnn.run.sessions import Inference
 
 pytestmark = pytest.mark.kernels
 
@@ -41,7 +41,7 @@ def assert_layout_changes_nothing(layer, x, dy):
     for axis in 1, -1:
         guarded = before_a_hole(x, axis), before_a_hole(dy, axis)
         # A batch norm sums along the planes of NCHW, so only arrays in one order agree to the bit.
-        plain = guarded if layer._reads_planes else (x, dy)
+        plain = guarded if isinstance(layer, cnn.BatchNorm1d | cnn.BatchNorm2d) else (x, dy)
         expected = passes(copy.deepcopy(layer), *map(scattered, plain))
         assert_same_bits(passes(copy.deepcopy(layer), *guarded), expected)
 
@@ -61,7 +61,7 @@ def test_the_layout_changes_no_bit_and_nothing_outside_is_touched(name, data, ho
 def test_kernels_that_read_whole_vectors_get_a_copy(kernel_set, layer, shape):
     layer, x, dy = make_case(copy.deepcopy(layer), shape)
     assert_layout_changes_nothing(layer, x, dy)
-    session = Inference(layer, len(x), shape[1:])
+    session = Inference(layer.graph(shape[1:]), len(x))
     assert all(op.overread is None or not op.overread.borrowable for op in session.program.ops)
 
 
@@ -85,7 +85,7 @@ def test_backward_does_not_see_later_changes_to_x_or_y(kernel_set, layer):
 
 
 def test_a_matching_array_is_not_copied(kernel_set):
-    session = Inference(cnn.Sequential(cnn.ReLU()), 2, (16,))
+    session = Inference(cnn.ReLU().graph((16,)), 2)
     inner = session.program.ops[0].tensors[0]
     x, y = np.ones((2, 16), np.float32), np.empty((2, 16), np.float32)
     session.program.run(2, x, y)

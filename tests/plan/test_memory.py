@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cnn
 from cnn.plan.memory import Need, place
-from cnn.plan.sessions import Training
+from cnn.run.sessions import Training
 
 LIVES = st.tuples(st.integers(0, 6), st.integers(0, 3), st.integers(1, 5))
 
@@ -25,7 +25,10 @@ def test_tensors_that_are_alive_together_never_overlap(lives):
 
 def test_a_training_plan_grows_no_faster_than_the_batch():
     layers = cnn.Conv2d(1, 8, 3), cnn.BatchNorm2d(8), cnn.ReLU(), cnn.Conv2d(8, 8, 3)
-    small, large = (Training(cnn.Sequential(*layers), (n, 1, 16, 16)).bytes for n in (32, 320))
+    small, large = (
+        Training(cnn.Sequential(*layers).graph((1, 16, 16), training=True), n).bytes
+        for n in (32, 320)
+    )
     assert small < large <= 10 * small
 
 

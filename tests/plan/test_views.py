@@ -9,9 +9,13 @@ from support.checks import assert_all_close, assert_same_bits, channels_last, pa
 from support.table import make_case
 
 import cnn
-from cnn.plan.views import is_channels_last, training_view
+from cnn.run.views import is_channels_last, view_for
 
 pytestmark = pytest.mark.kernels
+
+
+def training_view(layer, x):
+    return view_for(layer.graph(x.shape[1:], training=True), x)
 
 
 @pytest.mark.parametrize("layer", [cnn.AvgPool2d(3, 1), cnn.MaxPool2d(2)], ids=repr)

@@ -12,7 +12,7 @@ from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.lower.conv.costs import Costs
 from cnn.lower.conv.geometry import Axis, Walk
-from cnn.nn.pooling import Halving
+from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
 
 

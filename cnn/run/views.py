@@ -1,18 +1,15 @@
 """Other ways to look at a lone layer's batch, which give the same results with less work."""
 
-from __future__ import annotations
-
 import math
+from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array
-
-if TYPE_CHECKING:
-    from cnn.nn.base import Layer
+from cnn.graph.node import Graph, Node
+from cnn.graph.shapes import POOLS, UNARY, shape_of
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 SMALLEST_PLANE = 16  # pixels: planes.pyx needs a whole vector of them
@@ -36,6 +33,15 @@ class View:
 
     def restore(self, result: Array, shape: Shape) -> Array:
         return result.reshape(shape)
+
+    def graph(self, graph: Graph, x: Array) -> Graph:
+        """The graph for `x`, which is a batch in this view."""
+        if type(self) is View or self.planar:
+            return graph
+        source = Node("input", shape=x.shape[1:])
+        node = replace(graph.nodes[1], inputs=(source,))
+        node.shape = shape_of(node)
+        return replace(graph, inputs=[source], nodes=[source, node], outputs=[node])
 
 
 class Rows(View):
@@ -92,15 +98,22 @@ class Planes(ChannelsFirst):
         return array.reshape(len(array), 1, array.shape[1], -1)
 
 
-def inference_view(layer: Layer, x: Array) -> View:
-    return Rows() if layer._is_pointwise and x.ndim > 2 and x.flags.c_contiguous else View()
+def lone_node(graph: Graph) -> Node | None:
+    """The graph's operator, if it has only one."""
+    alone = len(graph.inputs) == 1 and len(graph.nodes) == 2 and graph.outputs == graph.nodes[1:]
+    return graph.nodes[1] if alone and len(graph.nodes[1].inputs) == 1 else None
 
 
-def training_view(layer: Layer, x: Array) -> View:
-    if layer._is_pointwise and is_channels_last(x) and not x.flags.c_contiguous:
+def view_for(graph: Graph, x: Array) -> View:
+    op = node.op if (node := lone_node(graph)) else ""
+    if op in UNARY and x.ndim > 2 and x.flags.c_contiguous:
+        return Rows()
+    if not graph.training:
+        return View()
+    if op in UNARY and is_channels_last(x):
         return ChannelsLastRows()
-    if layer._reads_planes and math.prod(x.shape[2:]) >= SMALLEST_PLANE:
+    if op == "batch_norm" and math.prod(x.shape[2:]) >= SMALLEST_PLANE:
         return View() if is_channels_last(x) and x.shape[1] > 2 else Planes(x)
-    if layer._is_channelwise and x.ndim == 4 and x.shape[1] <= 2 and x[0, 0].size > 1:
+    if op in POOLS and x.ndim == 4 and x.shape[1] <= 2 and x[0, 0].size > 1:
         return Stack(x)
-    return inference_view(layer, x)
+    return View()

@@ -1,0 +1,58 @@
+"""The fully connected layer."""
+
+from cnn.graph.node import Node
+from cnn.lower.conv.geometry import Walk
+from cnn.lower.conv.passes import pack_transposed
+from cnn.lower.movement import flatten
+from cnn.plan.builder import Plan, Value
+
+
+def _reads_image(plan: Plan, x: Value, outputs: int) -> bool:
+    """Whether putting the weights in the image's order is less work than flattening it."""
+    most_outputs = plan.batch // 4 if plan.training else 32
+    return len(x.shape) > 1 and x.channels == x.pitch and outputs <= most_outputs
+
+
+def linear(plan: Plan, node: Node, x: Value) -> Value:
+    """With the argument `flattens`, it also does the flatten before it."""
+    kernels, weight, bias = plan.kernels, node.weights["weight"], node.weights.get("bias")
+    if not node.arguments.get("flattens"):
+        if len(x.shape) > 1:
+            raise NotImplementedError("linear on the channels of an image")
+    elif not _reads_image(plan, x, weight.shape[0]):
+        plan.name = node.label + " flatten"
+        x, plan.name = flatten(plan, x), node.label
+    flops, flat, relu = 2 * weight.size, len(x.shape) == 1, bool(node.fused_one("relu"))
+    y = plan.value(node.shape, x.needs_gradient or plan.learns(weight) or plan.learns(bias))
+    matrix, shift = weight.storage if flat else weight.zeros(), bias and bias.storage
+    if not flat:
+        plan.add_setup(kernels.ReorderWeights(weight.storage, matrix, x, False), "pack")
+    packing = flat and not plan.training and plan.batch >= 64
+    if packing and y.channels >= 32 and x.channels <= 2048:
+        # Weights that stay put repay packing, which lets a 1×1 convolution do the work.
+        packed, once = pack_transposed(plan, matrix[None], x.channels), Walk(1, 1, [0], [0])
+        op = kernels.Correlate(x, y, once, once, 1, packed, shift, relu)
+    else:
+        op = kernels.LinearForward(x, y, matrix, shift, relu)
+    plan.add(op, "", flops)
+
+    def add_backward(dy: Value) -> None:
+        if plan.learns(weight):
+            gradient = plan.gradient_of(weight)
+            reordered = gradient if flat else weight.zeros()
+            plan.add_last(kernels.LinearWeightGradient(x, dy, reordered), "dweight", flops)
+            if not flat:
+                unpack = kernels.ReorderWeights(gradient, reordered, x, True)
+                plan.add_last(unpack, "dweight", after=True)
+        if bias and plan.learns(bias):
+            plan.add_sums(kernels.BiasGradient(dy), bias, "dbias")
+        if x.needs_gradient:
+            dx = plan.value(x.shape)
+            plan.add(kernels.LinearBackward(dy, dx, matrix), "dx", flops)
+            plan.send(x, dx)
+
+    plan.on_backward(y, add_backward, relu=relu)
+    return y
+
+
+LOWERINGS = {"linear": linear}

@@ -1,0 +1,69 @@
+"""Pools. Each works out its windows here, and one kernel applies them."""
+
+from functools import cache, partial
+
+import numpy as np
+
+from cnn.core.arrays import Array
+from cnn.graph.node import Node
+from cnn.graph.windows import halves, reach
+from cnn.plan.builder import Plan, Value
+
+
+def _windows(node: Node, axis: int) -> tuple[Array, Array, int, Array | int]:
+    """The start, stop, step and divisor of each window along one axis, cut to the image."""
+    given, size, count = node.arguments, node.inputs[0].shape[1 + axis], node.shape[1 + axis]
+    if "output_size" in given:
+        edges = np.arange(count + 1) * size
+        start, stop = edges[:-1] // count, -(-edges[1:] // count)
+        return start, stop, 1, stop - start
+    step, padding = given.get("dilation", (1, 1))[axis], given["padding"][axis]
+    span, first = reach(node)[axis], np.arange(count) * given["stride"][axis] - padding
+    start = np.where(first < 0, first % step, first)
+    stop = np.maximum(np.minimum(first + span, size), start)
+    if node.op == "max_pool" or given["divisor_override"]:
+        return start, stop, step, (axis == 0 and given.get("divisor_override")) or 1
+    with_padding = np.minimum(span, size + padding - first)
+    return start, stop, step, with_padding if given["count_include_pad"] else stop - start
+
+
+def _geometry(node: Node) -> tuple[Array, Array, bool]:
+    axes = [
+        np.stack(np.broadcast_arrays(*_windows(node, axis)), axis=1).astype(np.intp)
+        for axis in range(len(node.shape) - 1)
+    ]
+    rows, columns, *_ = *axes, np.array([[0, 1, 1, 1]], np.intp)  # a signal has one column
+    return rows, columns, halves(node)
+
+
+def _unpool(plan: Plan, node: Node, winners: Value | None, what: str, dy: Value) -> Value:
+    dx = plan.value(node.inputs[0].shape)
+    plan.add(plan.kernels.PoolBackward(dx, dy, *_geometry(node), winners), what)
+    return dx
+
+
+def pool(plan: Plan, node: Node, x: Value) -> Value:
+    y, takes_largest = plan.value(node.shape, x.needs_gradient), "max" in node.op
+    winners = plan.value(y.shape) if takes_largest and y.needs_gradient else None
+    kernel = plan.kernels.MaxPoolForward if takes_largest else plan.kernels.AvgPoolForward
+    plan.add(kernel(x, y, *_geometry(node), winners, bool(node.fused_one("relu"))))
+
+    def add_backward(dy: Value) -> None:
+        unpool = partial(_unpool, plan, node, winners, "dx", dy)
+        plan.send(x, plan.remakable(unpool) if x.size >= 4 * y.size else unpool())
+
+    plan.on_backward(y, add_backward)
+    return y
+
+
+class Halving:
+    """The 2×2 max-pool `node`, which a convolution does as it goes. Its result is `y`."""
+
+    def __init__(self, plan: Plan, node: Node, y: Value) -> None:
+        self.image = plan.value(node.inputs[0].shape)  # for its sizes alone: it is never stored
+        self.winners = plan.value(y.shape) if y.needs_gradient else None
+        # Both gradients may need the dy of the whole image, which is made once.
+        self.unpool = cache(partial(_unpool, plan, node, self.winners, "unpool"))
+
+
+LOWERINGS = dict.fromkeys(("max_pool", "avg_pool", "adaptive_avg_pool"), pool)

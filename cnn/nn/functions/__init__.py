@@ -1,0 +1,1 @@
+"""What `cnn.functional` offers. Each function turns PyTorch's arguments into nodes."""

@@ -1,0 +1,114 @@
+"""Activations, softmax and dropout."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cnn.core.arguments import choice, number
+from cnn.graph import trace
+from cnn.graph.tensor import Tensor
+
+__all__ = [
+    "dropout", "dropout1d", "dropout2d", "elu", "gelu", "hardsigmoid", "hardswish", "hardtanh",
+    "leaky_relu", "log_softmax", "mish", "normalize", "prelu", "relu", "relu6", "relu_", "sigmoid",
+    "silu", "softmax", "softplus", "stochastic_depth", "tanh",
+]  # fmt: skip
+
+
+def _apply(op: str, input: Tensor, inplace: bool = False, **arguments: Any) -> Tensor:
+    result = Tensor.of(input).emit(op, **arguments)
+    return input.overwrite(result) if inplace else result
+
+
+def _plain(op: str) -> Callable[..., Tensor]:
+    return lambda input, inplace=False: _apply(op, input, inplace)
+
+
+relu, silu, mish, sigmoid, tanh = map(_plain, ("relu", "silu", "mish", "sigmoid", "tanh"))
+hardswish, hardsigmoid = _plain("hardswish"), _plain("hardsigmoid")
+
+
+def relu_(input: Tensor) -> Tensor:
+    return relu(input, True)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    return _apply("hardtanh", input, inplace, low=min_val, high=max_val)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0.0, 6.0, inplace)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return _apply("leaky_relu", input, inplace, slope=negative_slope)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _apply("elu", input, inplace, alpha=alpha)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    exact = choice("approximate", approximate, "none", "tanh") == "none"
+    return _apply("gelu" if exact else "gelu_tanh", input)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    number("threshold", threshold, 20)  # beyond 20, float32 cannot tell softplus(x) from x
+    return _apply("softplus", input) if beta == 1 else softplus(input * beta) / beta  # type: ignore[no-any-return]
+
+
+def prelu(input: Tensor, weight: Any) -> Tensor:
+    slopes = Tensor.of(weight).reshape(-1, *(1,) * (input.ndim - 2))
+    return Tensor.combine("prelu", input, slopes)
+
+
+def _softmax_dim(input: Tensor, dim: int | None) -> int:
+    return int(input.ndim not in (0, 1, 3)) if dim is None else dim  # PyTorch's old default
+
+
+def softmax(input: Tensor, dim: int | None = None) -> Tensor:
+    return Tensor.of(input).softmax(_softmax_dim(input, dim))
+
+
+def log_softmax(input: Tensor, dim: int | None = None) -> Tensor:
+    return Tensor.of(input).log_softmax(_softmax_dim(input, dim))
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    if p == 2:  # clamped before the root, whose slope at 0 is infinite
+        lengths = input.square().sum(dim, True).clamp(eps * eps).emit("sqrt")
+    else:
+        lengths = input.norm(p, dim, True).clamp(eps)
+    return Tensor.combine("div", input, lengths)
+
+
+def _drop(per: str, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    if not (number("p", p, 0, 1) and training):
+        return input
+    if not Tensor.of(input).batched:
+        raise trace.TraceError("dropout works on batches, not on weights")
+    owners = (call.layer._parameters for call in reversed(trace.active().scopes))
+    stream = next(own["_stream"] for own in owners if "_stream" in own)
+    result = input.emit_with({"stream": stream}, "dropout", p=p, per=per)
+    return input.overwrite(result) if inplace else result
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _drop("value", input, p, training, inplace)
+
+
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    return _drop("channel", input, p, training, inplace)
+
+
+dropout1d = dropout2d
+
+
+def stochastic_depth(input: Tensor, p: float, mode: str = "row", training: bool = True) -> Tensor:
+    """Drops whole samples, as torchvision's function of this name and timm's `drop_path` do."""
+    choice("mode", mode, "row")
+    return _drop("sample", input, p, training, False)

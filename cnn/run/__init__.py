@@ -1,0 +1,1 @@
+"""Makes plans of graphs, keeps them, and runs batches through them."""

@@ -1,0 +1,206 @@
+"""Keeps a layer's graphs and plans, within limits, and runs batches through the right one."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from cnn.core import runtime
+from cnn.core.arguments import Shape
+from cnn.core.arrays import FLOAT32, Array, as_batch, as_batches, as_port, check_size
+from cnn.core.parameter import Parameter
+from cnn.core.runtime import clock
+from cnn.graph.node import Graph
+from cnn.plan.cache import PlanCache
+from cnn.run.sessions import Inference, Training, largest_inference_batch
+from cnn.run.views import View, view_for
+
+MAX_SHAPES = 32  # of graphs, and of inference plans
+SPARE_INFERENCE_BYTES = 128 << 20  # of the plans that are kept beside the newest
+MAX_SHORTCUTS = 512
+
+
+class Traceable(Protocol):
+    def graph(self, *shapes: Shape, training: bool = False) -> Graph: ...
+
+    def _trainable(self) -> dict[str, Parameter]: ...
+
+
+@dataclass
+class Outline:
+    """A graph, and what need not be worked out from it at each call."""
+
+    graph: Graph
+    largest_batch: int
+    bytes = 0
+
+
+@dataclass
+class Sessions:
+    """Those of one plan. A thread takes one out while it runs, so threads never share one."""
+
+    idle: list[Inference] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(session.bytes for session in self.idle)
+
+
+@dataclass
+class Pending:
+    """A forward pass that waits for its backward pass. An empty batch has no session."""
+
+    session: Training | None
+    graph: Graph
+    batch: int
+    view: View
+    follows_another: bool  # that one had no backward pass, and now cannot have one
+    answered: bool = False
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._graphs: PlanCache[Outline] = PlanCache(MAX_SHAPES)
+        self._inference: PlanCache[Sessions] = PlanCache(MAX_SHAPES, SPARE_INFERENCE_BYTES)
+        self._training: PlanCache[Training] = PlanCache()
+        self._pending: Pending | None = None
+        self._packings: object = None  # of the newest plan: they outlive it until the next is made
+        self._shortcuts: dict[Hashable, tuple[list[Inference], Shape]] = {}
+        self._structure = clock.structure
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Runner, ()
+
+    def _traced(self, layer: Traceable, batches: Sequence[Array], training: bool) -> Outline:
+        def trace() -> Outline:
+            graph = layer.graph(*shapes, training=training)
+            return Outline(graph, largest_inference_batch(graph))
+
+        shapes = [x.shape[1:] for x in batches]
+        return self._graphs.get((training, *shapes), trace)
+
+    def infer(self, layer: Traceable, inputs: tuple[Any, ...]) -> Any:
+        """A shape that was seen before skips every check: small models take microseconds."""
+        try:
+            (x,) = inputs
+            if type(x) is not np.ndarray or self._structure != clock.structure:
+                raise LookupError
+            idle, shape = self._shortcuts[x.shape, x.dtype, x.flags.aligned]
+            session = idle.pop()
+        except (LookupError, ValueError):
+            pass
+        else:
+            if session.checked != clock.weights:
+                session.refresh()
+            y = np.empty(shape, FLOAT32)
+            session.program.run(shape[0], x, y)
+            idle.append(session)
+            return y
+        return self._infer_anything(layer, as_batches(inputs))
+
+    def _infer_anything(self, layer: Traceable, batches: list[Array]) -> Any:
+        traced, count = self._traced(layer, batches, False), len(batches[0])
+        graph = traced.graph
+        results = [np.empty(check_size((count, *y.shape)), FLOAT32) for y in graph.outputs]
+        if not count:
+            return _packed(results, graph.several)
+        view = view_for(graph, batches[0])
+        x, *others = inputs = [view.of(batch) for batch in batches]
+        # Capacities go up in powers of four, so that any mix of batch sizes needs few plans.
+        capacity = min(4 ** (((count - 1).bit_length() + 1) // 2), traced.largest_batch)
+        key = capacity, type(view), *(batch.shape[1:] for batch in batches)
+        with runtime.lock:
+            if self._structure != clock.structure:
+                self._shortcuts.clear()
+                self._structure = clock.structure
+            idle = self._inference.get(key, self._new_sessions).idle
+            try:
+                session = idle.pop()
+            except IndexError:
+                session = Inference(view.graph(graph, x), capacity)
+                self._packings = session.packings
+        session.refresh()
+        shapes = session.output_shapes
+        arrays = [*inputs, *(y.reshape(count, *s) for y, s in zip(results, shapes, strict=True))]
+        for start in range(0, count, capacity):
+            ports = [as_port(array[start : start + capacity], FLOAT32) for array in arrays]
+            session.program.run(len(ports[0]), *ports)
+        idle.append(session)
+        plain = x is batches[0] and not others and not graph.several and count <= capacity
+        if plain and x.dtype in (FLOAT32, np.uint8) and max(x.ndim, results[0].ndim) <= 4:
+            if len(self._shortcuts) >= MAX_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[x.shape, x.dtype, True] = idle, results[0].shape
+        return _packed(results, graph.several)
+
+    def _new_sessions(self) -> Sessions:
+        self._shortcuts.clear()  # they would keep the plans alive that have just made room
+        return Sessions()
+
+    def forward(self, layer: Traceable, inputs: tuple[Any, ...]) -> Any:
+        batches = as_batches(inputs)
+        graph, count = self._traced(layer, batches, True).graph, len(batches[0])
+        shapes = [(count, *y.shape) for y in graph.outputs]
+        follows_another = self._pending is not None and not self._pending.answered
+        self._pending, session, view = None, None, View()
+        if count:
+            view = view_for(graph, batches[0])
+            x, *_ = viewed = [view.of(batch) for batch in batches]
+            session = self._training.get(
+                (type(view), *(batch.shape for batch in batches)),
+                lambda: Training(view.graph(graph, x), len(x), planar=view.planar),
+            )
+            results = list(map(view.restore, session.forward(viewed), shapes))
+        else:
+            results = [np.empty(shape, FLOAT32) for shape in shapes]
+        self._pending = Pending(session, graph, count, view, follows_another)
+        return _packed(results, graph.several)
+
+    def backward(self, layer: Traceable, given: Any) -> Any:
+        if (pending := self._pending) is None:
+            name = type(layer).__name__
+            raise RuntimeError(f"{name}.backward needs a training pass first: call forward(x)")
+        if pending.answered and pending.follows_another:
+            raise RuntimeError(
+                "only the last of several forward passes is kept, and it has had its backward "
+                "pass: call backward after each forward or, to use a layer twice, do so in a "
+                "cnn.Module"
+            )
+        graph, view = pending.graph, pending.view
+        gradients = _gradients(given, graph, pending.batch)
+        shapes = [(pending.batch, *x.shape) for x in graph.inputs]
+        if pending.session is None:
+            results = [np.empty(shape, FLOAT32) for shape in shapes]
+        else:
+            found = pending.session.backward([view.of(dy) for dy in gradients])
+            results = list(map(view.restore, found, shapes))
+        for parameter in layer._trainable().values():
+            if pending.session is None:
+                parameter.last_gradient = np.zeros(parameter.shape, FLOAT32)
+            elif parameter not in pending.session.learned:
+                parameter.last_gradient = None
+        pending.answered = True
+        return _packed(results, len(results) > 1)
+
+
+def _gradients(given: Any, graph: Graph, batch: int) -> list[Array]:
+    """The checked dy of each output. Among several, None stands for zeros."""
+    if graph.several and not (isinstance(given, list | tuple) and len(given) == len(graph.outputs)):
+        raise ValueError(f"forward returned {len(graph.outputs)} outputs: give a tuple of their dy")
+    gradients = []
+    for values, node in zip(given if graph.several else [given], graph.outputs, strict=True):
+        shape = (batch, *node.shape)
+        dy = (
+            np.zeros(shape, FLOAT32) if values is None and graph.several else as_batch(values, "dy")
+        )
+        if dy.dtype.kind != "f":
+            raise TypeError(f"dy has dtype {dy.dtype}, but a gradient must hold floats")
+        if dy.shape != shape:
+            raise ValueError(f"dy has shape {dy.shape}, but forward returned {shape}")
+        gradients.append(dy)
+    return gradients
+
+
+def _packed(results: list[Array], several: bool) -> Any:
+    return tuple(results) if several else results[0]

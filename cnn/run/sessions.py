@@ -1,0 +1,170 @@
+"""Plans made ready to run, for inference and for training by hand."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cnn.core import runtime
+from cnn.core.arguments import Shape
+from cnn.core.arrays import FLOAT32, Array, as_port
+from cnn.core.parameter import mark_changed
+from cnn.core.runtime import clock
+from cnn.graph.node import Graph, Node
+from cnn.graph.passes import optimise
+from cnn.graph.shapes import flops
+from cnn.lower import lower
+from cnn.plan import packing
+from cnn.plan.builder import Plan, Value
+from cnn.plan.schedule import Step
+from cnn.run.views import empty_channels_last, is_channels_last, lone_node
+from cnn_ext.engine import MAX_PORTS
+
+FEW_CHANNELS = 8  # a convolution splats its input's channels one by one, so these need no padding
+
+
+def start_plan(
+    graph: Graph,
+    batch: int,
+    *,
+    input_gradient: bool = False,
+    dtype: np.dtype[Any] = FLOAT32,
+    planar: bool = False,
+    with_loss: bool = False,
+    ports: Sequence[int] = range(MAX_PORTS),
+) -> tuple[Plan, list[Value], list[Value]]:
+    """A plan that reads its inputs from `ports` and runs `graph`; its inputs and outputs."""
+    if len(graph.inputs) + len(graph.outputs) > MAX_PORTS:
+        raise ValueError(f"a model may have {MAX_PORTS} inputs and outputs at most")
+    if dtype == FLOAT32:
+        convolutions = (node for node in graph.nodes if node.op in ("conv", "conv_transpose"))
+        kernels = runtime.kernels_for(node.shape[0] for node in convolutions)
+    else:
+        kernels = runtime.load_kernels("float64")
+    plan, lone = Plan(kernels, dtype, batch, graph.training), lone_node(graph)
+    plan.precision, plan.planar = graph.precision if dtype == FLOAT32 else "float32", planar
+    plan.padded = with_loss or not (planar or (lone and _takes_unpadded(lone, plan.lanes)))
+    graph = optimise(graph)
+    users = graph.users()
+
+    def read(node: Node, port: int) -> Value:
+        dense = all(u and u.op == "conv" and u.arguments["groups"] == 1 for u in users[node])
+        padded = not (dense and users[node] and node.shape[0] < FEW_CHANNELS)
+        shape = (1, node.shape[0], node.size // node.shape[0]) if planar else node.shape
+        value = plan.value(shape, input_gradient, padded=padded)
+        return plan.read(value, port, node.arguments.get("shape"))
+
+    readers = [partial(read, *pair) for pair in zip(graph.inputs, ports, strict=False)]
+    # A later `backward` has no x at its port.
+    inputs = [reader() if input_gradient else plan.remakable(reader) for reader in readers]
+    return plan, inputs, lower(graph, plan, inputs)
+
+
+def _takes_unpadded(node: Node, lanes: int) -> bool:
+    """Whether this node alone can work on a channels-last array in place."""
+    channels = node.inputs[0].shape[:1]
+    depthwise = node.op == "conv" and channels == node.shape[:1] == (node.arguments["groups"],)
+    return (depthwise or node.op == "batch_norm") and channels[0] >= lanes
+
+
+class Inference:
+    """Runs a graph on up to `capacity` samples, for one thread at a time.
+
+    The program takes the inputs, and then arrays for the outputs.
+    """
+
+    def __init__(self, graph: Graph, capacity: int) -> None:
+        plan, inputs, outputs = start_plan(graph, capacity)
+        for port, y in enumerate(outputs, len(inputs)):
+            plan.write(y, port)
+        self.setup, self.program = plan.compile(plan.setup, plan.take_steps())
+        self.output_shapes, self.bytes = [y.shape for y in outputs], plan.bytes
+        self.packings, self._parameters = plan.packings, list(graph.parameters())
+        self._packer = partial(Plan, plan.kernels, plan.dtype, 1, False)
+        self._versions: list[int] | None = None
+        self.checked = -1
+
+    def refresh(self) -> None:
+        """Packs the weights again if any has changed."""
+        now, versions = clock.weights, [parameter.version for parameter in self._parameters]
+        if versions != self._versions:
+            self._versions = None
+            with runtime.lock:
+                if stale := packing.stale(self.packings):
+                    steps = [Step([op for one in stale for op in one.steps[i].ops]) for i in (0, 1)]
+                    self._packer().compile(steps)[0].run(1)
+                for one, packed in stale.items():
+                    one.versions = packed
+            self.setup.run(1)
+        self._versions, self.checked = versions, now
+
+
+class Training:
+    """A forward pass that keeps what the backward pass needs."""
+
+    def __init__(
+        self, graph: Graph, batch: int, dtype: np.dtype[Any] = FLOAT32, planar: bool = False
+    ) -> None:
+        plan, inputs, outputs = start_plan(
+            graph, batch, input_gradient=True, dtype=dtype, planar=planar
+        )
+        shapes = [x.shape for x in (inputs if planar else graph.inputs)]
+        for port, y in enumerate(outputs, len(inputs)):
+            plan.write(y, port)
+        forward = [*plan.setup, *plan.take_steps()]
+        for port, y in enumerate(outputs):
+            if y.needs_gradient:
+                plan.send(y, plan.remakable(partial(_read_gradient, plan, y.shape, port)))
+        self._unused = []  # the inputs that no output depends on
+        for index, dx in enumerate(plan.add_backward(inputs)):
+            if dx is None:
+                self._unused.append(index)
+            else:
+                plan.write(dx, len(outputs) + index, shapes[index])
+        self.programs = plan.compile(forward, plan.take_steps())
+        self.input_shapes = [(batch, *shape) for shape in shapes]
+        self.output_shapes = [(batch, *y.shape) for y in outputs]
+        self.dtype, self.bytes = dtype, plan.bytes
+        self.learned, self.changed = plan.learned, plan.changed
+        self._weights = [parameter for parameter in graph.parameters() if parameter.learned]
+        self._versions: list[int] = []
+
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
+        self._versions = [weight.version for weight in self._weights]
+        try:
+            return self._run(0, inputs, self.output_shapes)
+        finally:
+            mark_changed(self.changed)
+
+    def backward(self, gradients: Sequence[Array]) -> list[Array]:
+        if self._versions != [weight.version for weight in self._weights]:
+            raise RuntimeError("the weights have changed since forward: call forward(x) again")
+        shaped = [dy.reshape(s) for dy, s in zip(gradients, self.output_shapes, strict=True)]
+        results = self._run(1, shaped, self.input_shapes)
+        for index in self._unused:
+            results[index][...] = 0
+        for parameter in self.learned:
+            parameter.last_gradient = parameter.view(parameter.gradient.copy())
+        return results
+
+    def _run(self, section: int, sources: Sequence[Array], shapes: list[Shape]) -> list[Array]:
+        # Channels-last in, channels-last out, as in PyTorch: neither needs transposing.
+        last, dtype = is_channels_last(sources[0]), self.dtype
+        results = [
+            (empty_channels_last if last and len(shape) == 4 else np.empty)(shape, dtype)
+            for shape in shapes
+        ]
+        ports = [as_port(array, dtype) for array in (*sources, *results)]
+        self.programs[section].run(len(results[0]), *ports)
+        return results
+
+
+def _read_gradient(plan: Plan, shape: Shape, port: int) -> Value:
+    return plan.read(plan.value(shape), port)
+
+
+def largest_inference_batch(graph: Graph) -> int:
+    """How many samples run at once: bounded in memory, and in time so that Ctrl-C answers."""
+    largest, work = max(node.size for node in graph.nodes), sum(map(flops, graph.nodes))
+    return max(1, min(2**23 // largest, 2**33 // (work + 1), 256))
