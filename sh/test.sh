@@ -17,6 +17,8 @@ if ! python -m pip install --quiet "torch==2.13.0+cpu" 2>build/torch.log; then
         "with it cannot run: set PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu" >&2
     [ -z "${CI:-}" ] || exit 1
 fi
+# Only their networks are used, which need none of what they would bring.
+python -m pip install --quiet --no-deps timm torchvision==0.28.0
 
 if [ $# -gt 0 ]; then
     exec python -m pytest "$@"
@@ -25,5 +27,6 @@ ruff check
 ruff format --check
 find cnn_ext examples tests -name '*.pyx' -o -name '*.pxd' | xargs cython-lint
 mypy
+lint-imports --no-cache
 python -m pytest
 sh/sanitize.sh
