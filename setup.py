@@ -4,6 +4,8 @@ import fcntl
 import filecmp
 import hashlib
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,8 @@ from pathlib import Path
 
 import Cython
 from Cython.Build.Dependencies import create_dependency_tree
+from Cython.Build.SharedModule import generate_shared_module
+from Cython.Compiler.Main import CompilationOptions
 from Cython.Compiler.Main import compile as cython
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -44,8 +48,10 @@ DIRECTIVES = {
     "cdivision": True,
     "auto_pickle": False,
     "binding": False,
+    "allow_none_for_extension_args": False,
     "show_performance_hints": not SANITIZE,
 }
+SHARED = "cnn_ext._memoryviews"  # Cython's support for them takes longer to compile than a kernel
 # pip builds in a new temporary folder each time, so what is worth keeping goes here.
 CACHE = Path("build", sysconfig.get_config_var("SOABI") + "-sanitize" * SANITIZE)
 
@@ -61,12 +67,16 @@ def chosen_targets():
 
 
 def kernels(target):
-    flags = [*TARGETS[target], f"-DPyInit_kernels=PyInit__{target}"]
+    """A module for each kernel file, in the target's folder."""
+    flags = [*TARGETS[target]]
     if not SANITIZE:
         # A tile keeps its sums in registers only where its sizes are constants.
         flags.append("-DCYTHON_INLINE=inline __attribute__((always_inline))")
         flags.append("-Wno-unused-function")  # else Clang lists Cython's spare helpers
-    return Extension(f"cnn_ext._{target}", ["cnn_ext/kernels.pyx"], extra_compile_args=flags)
+    return [
+        Extension(f"cnn_ext._{target}.{file.stem}", [str(file)], extra_compile_args=[*flags])
+        for file in sorted(Path("cnn_ext").glob("*/*.pyx"))
+    ]
 
 
 def make(product, sources, settings, action):
@@ -81,17 +91,28 @@ def make(product, sources, settings, action):
         record.write_text(fingerprint)
 
 
-def translate(source):
-    """The C file for a .pyx."""
+def translate(module):
+    """The C file for a module. A kernel file is translated once, and copied for each target."""
+    if module.name == SHARED:
+        product = CACHE / "_memoryviews.c"
+        options = CompilationOptions(shared_c_file_path=str(product), language_level=3)
+        make(product, [], Cython.__version__, lambda: generate_shared_module(options))
+        return product
+    source = module.sources[0]
     product = CACHE / Path(source).with_suffix(".c").name
+    options = {"compiler_directives": DIRECTIVES, "shared_utility_qualified_name": SHARED}
 
     def build():
-        if cython(source, output_file=str(product), compiler_directives=DIRECTIVES).num_errors:
+        if cython(source, output_file=str(product), **options).num_errors:
             sys.exit(f"error: {source} did not compile")
 
     sources = create_dependency_tree().all_dependencies(source)
-    make(product, sources, (Cython.__version__, DIRECTIVES), build)
-    return product
+    make(product, sources, (Cython.__version__, options), build)
+    # What it cimports from other kernel files must come from its own target's modules.
+    package, copy = module.name.rpartition(".")[0], CACHE / f"{module.name}.c"
+    cimport = r'(?<=PyImport_ImportModule\(")cnn_ext\.\w+(?=\.)'
+    copy.write_text(re.sub(cimport, package, product.read_text()))
+    return copy
 
 
 class BuildExtensions(build_ext):
@@ -102,9 +123,12 @@ class BuildExtensions(build_ext):
         with open(CACHE / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             super().run()
-        # A kernel set left over from an earlier build may no longer fit the engine.
-        for target in set(TARGETS) - set(chosen_targets()):
-            Path(self.get_ext_fullpath(f"cnn_ext._{target}")).unlink(missing_ok=True)
+        # A module left over from an earlier build may no longer fit the others.
+        built = {Path(self.get_ext_fullpath(module.name)) for module in self.extensions}
+        folder = Path(self.get_ext_fullpath(SHARED)).parent
+        for stale in set(folder.rglob(self.get_ext_filename("*"))) - built:
+            stale.unlink()
+        (folder / "kernels.pyi").write_text(runpy.run_path("sh/stubs.py")["stub"](Path("cnn_ext")))
 
     def build_extensions(self):
         self.check_tools()
@@ -124,7 +148,7 @@ class BuildExtensions(build_ext):
                     module.extra_compile_args += flags
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [
-                pool.submit(self.build_module, module, translate(module.sources[0]))
+                pool.submit(self.build_module, module, translate(module))
                 for module in self.extensions
             ]
         for module, job in zip(self.extensions, jobs, strict=True):
@@ -162,13 +186,13 @@ class BuildExtensions(build_ext):
         flags = module.extra_compile_args, module.extra_link_args
         compiling, linking = self.commands(source, product, *flags)
         # Left out of the settings, so that every environment of one Python shares a build.
-        folders = [f"-I{folder}" for folder in ("cnn_ext", *self.include_dirs)]
+        folders = [f"-I{folder}" for folder in (".", "cnn_ext", *self.include_dirs)]
 
         def build():
             if subprocess.call([*compiling, *folders]) or subprocess.call(linking):
                 sys.exit(f"error: {module.name} did not compile")
 
-        make(product, [source, *Path("cnn_ext").glob("*.h")], (compiling, linking), build)
+        make(product, [source, *Path("cnn_ext").rglob("*.h")], (compiling, linking), build)
         return product
 
     def copy_file(self, source, target, **_):
@@ -187,9 +211,10 @@ class BuildPython(build_py):
 
 setup(
     ext_modules=[
+        Extension(SHARED, []),
         Extension("cnn_ext.engine", ["cnn_ext/engine.pyx"]),
         Extension("cnn_ext.prepared", ["cnn_ext/prepared.pyx"]),
-        *map(kernels, chosen_targets()),
+        *(module for target in chosen_targets() for module in kernels(target)),
     ],
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPython},
 )

@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 runnable=$("$python" -c 'from cnn.core import runtime; print(*runtime.supported_kernel_sets())')
 export CNN_SANITIZE=1 CNN_TARGETS="${CNN_TARGETS:-$runnable float64}"
 CC=gcc "$python" setup.py --quiet build_ext --build-lib build/sanitize
-cp cnn_ext/__init__.py build/sanitize/cnn_ext/
+cp cnn_ext/*.py build/sanitize/cnn_ext/
 
 # The sanitized cnn_ext comes first on the path, in child processes too.
 export PYTHONSAFEPATH=1 PYTHONPATH="$PWD/build/sanitize:$PWD"

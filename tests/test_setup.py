@@ -13,10 +13,10 @@ ROOT = Path(__file__).parents[1]
 SOURCES = {
     "engine.pyx": "",
     "prepared.pyx": "",
-    "kernels.pyx": 'cimport cnn_ext.tile\ninclude "conv.pyx"\n',
-    "conv.pyx": "",
-    "tile.pxd": "",
-    "simd.h": "",
+    "tile/tile.pxd": "",
+    "conv/direct.pyx": "cimport cnn_ext.tile.tile\n",
+    "ops/pool.pyx": "",
+    "vectors/simd.h": "",
 }
 COMPILER = """#!/bin/sh
 case "$*" in *"$UNKNOWN_FLAG"*) exit 1; esac
@@ -28,8 +28,8 @@ echo "$*" > "$(echo "$*" | sed 's/.* -o \\([^ ]*\\).*/\\1/')"
 def project(tmp_path):
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
-    for name in ("cnn", "cnn_ext", "mnist"):
-        ignore = shutil.ignore_patterns("*.so", "__pycache__", "engine.pxd")
+    for name in ("cnn", "cnn_ext", "mnist", "sh"):
+        ignore = shutil.ignore_patterns("*.so", "__pycache__", "*.pyx", "engine.pxd")
         shutil.copytree(ROOT / name, tmp_path / name, ignore=ignore)
     for name, text in {**SOURCES, "prepared.pxd": ""}.items():
         (tmp_path / "cnn_ext" / name).write_text(text)
@@ -52,19 +52,21 @@ def setup(project, command="build_ext --inplace", **variables):
 def rebuilt(project, **variables):
     result = setup(project, **variables)
     assert result.returncode == 0, result.stderr
-    return set(re.findall(r"building cnn_ext\.(\w+)\.so", result.stderr))
+    return set(re.findall(r"building cnn_ext\.([\w.]+)\.so", result.stderr))
 
 
 def test_a_change_rebuilds_what_uses_it(project):
-    everything, folder = {"engine", "prepared", "_baseline"}, project / "cnn_ext"
-    assert rebuilt(project, CNN_TARGETS="baseline,float64") == {*everything, "_float64"}
+    folder = project / "cnn_ext"
+    everything = {"_memoryviews", "engine", "prepared", "_baseline.direct", "_baseline.pool"}
+    doubles = {"_float64.direct", "_float64.pool"}
+    assert rebuilt(project, CNN_TARGETS="baseline,float64") == everything | doubles
     assert rebuilt(project) == set()
-    assert not list(folder.glob("_float64*"))
-    (folder / "conv.pyx").write_text("size = 1\n")
-    assert rebuilt(project) == {"_baseline"}
-    (folder / "tile.pxd").write_text("cdef struct Tile:\n    int height\n")
-    assert rebuilt(project) == {"_baseline"}
-    (folder / "simd.h").write_text("/* changed */")
+    assert not list(folder.glob("_float64/*"))
+    (folder / "ops/pool.pyx").write_text("size = 1\n")
+    assert rebuilt(project) == {"_baseline.pool"}
+    (folder / "tile/tile.pxd").write_text("cdef struct Tile:\n    int height\n")
+    assert rebuilt(project) == {"_baseline.direct"}
+    (folder / "vectors/simd.h").write_text("/* changed */")
     assert rebuilt(project) == everything
     with next(folder.glob("engine.*.so")).open() as loaded:
         assert rebuilt(project, LDFLAGS="-Wl,--strip-all") == everything
@@ -77,9 +79,9 @@ def test_a_serial_build_says_so_and_ships_everything(project):
     assert result.returncode == 0
     assert "this build is serial" in result.stderr
     shipped = [
-        "cnn/mnist/README.md", "cnn/mnist/train-images-idx3-ubyte.gz", "cnn/presets/default.yaml",
-        "cnn/py.typed", "cnn/layers/conv.py", "cnn_ext/py.typed", "cnn_ext/kernels.pyi",
-        "cnn_ext/prepared.pxd", "cnn_ext/_baseline.*.so",
+        "cnn/mnist/README.md", "cnn/mnist/train-images-idx3-ubyte.gz", "cnn/py.typed",
+        "cnn/app/presets/default.yaml", "cnn_ext/py.typed", "cnn_ext/kernels.pyi",
+        "cnn_ext/prepared.pxd", "cnn_ext/_baseline/pool.*.so",
     ]  # fmt: skip
     assert [name for name in shipped if not list(project.glob(f"out/{name}"))] == []
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from cnn.core import runtime
+from cnn_ext import kernels
 
 FOLDER = Path(__file__).parents[1] / "cnn_ext"
-MODULES = {"engine": "engine", "prepared": "prepared", "kernels": f"_{runtime.kernel_set}"}
+MODULES = ("engine", "prepared")
 
 
 def declared(body):
@@ -26,11 +27,6 @@ def public(names):
 
 def stub_of(name):
     return declared(ast.parse((FOLDER / f"{name}.pyi").read_text()).body)
-
-
-def source_of(name):
-    text = (FOLDER / f"{name}.pyx").read_text()
-    return re.sub(r'include "(.*)"', lambda match: (FOLDER / match[1]).read_text(), text)
 
 
 def constructor_in_source(text, name):
@@ -53,14 +49,14 @@ def constructor_in_stub(node):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_stub_lists_the_module_s_names(name):
-    module = importlib.import_module(f"cnn_ext.{MODULES[name]}")
+    module = importlib.import_module(f"cnn_ext.{name}")
     imported = {key for key, value in vars(module).items() if isinstance(value, type(module))}
     assert set(stub_of(name)) == public(vars(module)) - imported
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_stub_has_each_class_s_base_members_and_constructor(name):
-    module, text = importlib.import_module(f"cnn_ext.{MODULES[name]}"), source_of(name)
+    module, text = importlib.import_module(f"cnn_ext.{name}"), (FOLDER / f"{name}.pyx").read_text()
     classes = {key: node for key, node in stub_of(name).items() if isinstance(node, ast.ClassDef)}
     real = {key: getattr(module, key) for key in classes}
     assert {
@@ -74,3 +70,17 @@ def test_a_stub_has_each_class_s_base_members_and_constructor(name):
         key: (kind.__base__.__name__, public(vars(kind)), constructor_in_source(text, key))
         for key, kind in real.items()
     }
+
+
+def test_the_kernels_stub_lists_every_name_once():
+    stub = ast.parse((Path(kernels.__file__).with_suffix(".pyi")).read_text()).body
+    nodes = declared(stub)["Kernels"].body
+    listed = [getattr(node, "name", None) or node.target.id for node in nodes]
+    loaded = vars(kernels.load(runtime.kernel_set))
+    own = {name for name, value in loaded.items() if not isinstance(value, type(kernels))}
+    assert sorted(listed) == sorted({*own, "__init__"})
+
+
+def test_a_kernel_takes_none_only_where_its_stub_says_so():
+    with pytest.raises(TypeError, match="'dy'"):
+        kernels.load(runtime.kernel_set).BiasGradient(None)

@@ -1,13 +1,12 @@
 """Which kernels run, and on how many threads."""
 
-import importlib.util
 import os
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cnn.core.arguments import whole_number
-from cnn_ext import engine
+from cnn_ext import engine, kernels
 
 KERNEL_SETS = ("baseline", "avx2", "avx512")
 MAX_THREADS = 1024
@@ -26,7 +25,7 @@ lock = threading.RLock()  # held while weights are drawn and plans are made
 
 
 def supported_kernel_sets() -> list[str]:
-    built = (name for name in KERNEL_SETS if importlib.util.find_spec(f"cnn_ext._{name}"))
+    built = (name for name in KERNEL_SETS if kernels.modules_of(name))
     return [name for name in built if engine.cpu_supports(name)]
 
 
@@ -42,7 +41,7 @@ def use_kernel_set(name: str) -> None:
 
 
 def load_kernels(name: str) -> Any:
-    return importlib.import_module(f"cnn_ext._{name}")
+    return kernels.load(name)
 
 
 def kernels_for(channels: Iterable[int] = ()) -> Any:

@@ -1,0 +1,46 @@
+# A kernel's walk over an image. See sweep.pyx.
+
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor
+from cnn_ext.vectors.simd cimport real
+
+# Position i of `count` reads the source at i * step + low + (0 .. reach - 1), and writes the
+# target at first + i * stride.
+cdef struct Axis:
+    Index count, step, low, reach, first, stride
+
+
+cdef inline Index extent(const Axis* axis, Index count) noexcept nogil:
+    """How much of the source `count` neighbouring positions read."""
+    return (count - 1) * axis.step + axis.reach
+
+
+cdef Axis axis_of(walk)
+cdef outer_sum(a, b, c)
+cdef Index affordable_sums(Index size, Index pixels, Index pixels_each)
+
+
+cdef class Sweep(Op):
+    cdef Tensor source, target
+    cdef Axis down, across
+    cdef Index groups, inputs, outputs  # channels of one group
+    cdef Index block_samples, block_rows
+    cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
+    cdef bint padded, pooled
+    cdef const Index[::1] pixels, taps  # offsets into a window
+    cdef const Index[::1] lines  # where in `taps` each in channel starts each kernel row
+    cdef Index depth
+
+    cdef block_offsets(self, Index sample_step, Index row_step, Index column_step)
+    cdef void sweep(self, const Job* job, Span rows, Span chosen) noexcept nogil
+    cdef const real* window(self, const Job* job, Index first, Index samples, Index row,
+                            Index rows) noexcept nogil
+    cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
+                    Span chosen, bint first) noexcept nogil
+
+
+cdef class Filter(Sweep):
+    cdef const real[::1] packed, bias
+    cdef bint biased, rectify
+    cdef Tensor winners
+
+    cdef void run(self, const Job* job) noexcept nogil

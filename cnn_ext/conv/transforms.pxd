@@ -1,0 +1,160 @@
+# Winograd's F(4×4, 3×3) and F(2×2, 5×5): convolution at stride 1 with 1/4 or 9/25 of the
+# multiplications. Either way, a tile of outputs needs a 6×6 patch d of inputs. With weights g,
+#
+#     y = Aᵀ [ (G g Gᵀ) * (Bᵀ d B) ] A        dg = Gᵀ [ (Bᵀ d B) * (A dy Aᵀ) ] G
+#
+# where * multiplies 36 pairs of numbers. Summed over channels (for y) or tiles (for dg), that is
+# 36 matrix products. dx is the forward pass again, with the weights mirrored and transposed.
+# The polynomials are evaluated at 0, ±a, ±b and infinity, with a = 1/√2 and b = √2. These points
+# keep every coefficient near 1, and so the rounding error small.
+
+from libc.math cimport M_SQRT1_2, M_SQRT2
+
+from cnn_ext.engine cimport Index
+from cnn_ext.vectors.simd cimport (
+    fence, load, magnitude, opaque, real, splat, store, vec, vfma, vmax,
+)
+
+cdef enum:
+    POINTS = 36
+    RUN = 4  # tiles that are transformed together
+    WEIGHT_A = -3  # the points ±a weigh 2 / -3, and ±b weigh 2 / 12
+    WEIGHT_B = 12
+
+
+# Each transform maps a line of vectors to another, whose entries are `step` apart.
+
+cdef inline void input_line(const vec* d, vec* out, int step) noexcept nogil:
+    """Bᵀ: 6 to 6."""
+    cdef vec even_a = vfma(splat(-2), d[2], d[4]), odd_a = vfma(splat(-2), d[1], d[3])
+    cdef vec even_b = vfma(splat(-0.5), d[2], d[4]), odd_b = vfma(splat(-0.5), d[1], d[3])
+    out[0] = vfma(splat(-2.5), d[2], d[0] + d[4])
+    out[step] = vfma(splat(M_SQRT1_2), odd_a, even_a)
+    out[2 * step] = vfma(splat(-M_SQRT1_2), odd_a, even_a)
+    out[3 * step] = vfma(splat(M_SQRT2), odd_b, even_b)
+    out[4 * step] = vfma(splat(-M_SQRT2), odd_b, even_b)
+    out[5 * step] = vfma(splat(-2.5), d[3], d[1] + d[5])
+
+
+cdef inline vec every_other(const vec* c, int first, int size, real square) noexcept nogil:
+    """c[first] + c[first + 2] * square + ..., by Horner's rule."""
+    cdef int last = size - 1 - (size - 1 - first) % 2, i
+    cdef vec total = c[last]
+    for i in range(last - 2, first - 1, -2):
+        total = vfma(splat(square), total, c[i])
+    return total
+
+
+cdef inline void evaluate_line(const vec* c, vec* out, int step, int size) noexcept nogil:
+    """A or G, `size` to 6: the polynomial with coefficients c, at each point."""
+    cdef vec even_a = every_other(c, 0, size, 0.5), odd_a = every_other(c, 1, size, 0.5)
+    cdef vec even_b = every_other(c, 0, size, 2), odd_b = every_other(c, 1, size, 2)
+    out[0], out[5 * step] = c[0], c[size - 1]
+    out[step] = weighted(vfma(splat(M_SQRT1_2), odd_a, even_a), WEIGHT_A, size)
+    out[2 * step] = weighted(vfma(splat(-M_SQRT1_2), odd_a, even_a), WEIGHT_A, size)
+    out[3 * step] = weighted(vfma(splat(M_SQRT2), odd_b, even_b), WEIGHT_B, size)
+    out[4 * step] = weighted(vfma(splat(-M_SQRT2), odd_b, even_b), WEIGHT_B, size)
+
+
+cdef inline void combine_line(const vec* m, vec* out, int step, int size) noexcept nogil:
+    """Aᵀ or Gᵀ, 6 to `size`: entry i sums each m times its point to the power i."""
+    cdef vec a[2]
+    cdef vec b[2]
+    cdef vec total
+    cdef int i
+    a[0] = weighted(m[1] + m[2], WEIGHT_A, size)
+    b[0] = weighted(m[3] + m[4], WEIGHT_B, size)
+    a[1] = weighted((m[1] - m[2]) * splat(M_SQRT1_2), WEIGHT_A, size)
+    b[1] = weighted((m[3] - m[4]) * splat(M_SQRT2), WEIGHT_B, size)
+    for i in range(size):
+        if i < 2:
+            total = a[i] + b[i]
+        else:
+            total = vfma(splat(<real>1 / (1 << i // 2)), a[i % 2], b[i % 2] * splat(1 << i // 2))
+        if i == 0:
+            total = total + m[0]
+        if i == size - 1:
+            total = total + m[5]
+        out[i * step] = total
+
+
+cdef inline vec weighted(vec value, int divisor, int size) noexcept nogil:
+    """G, whose size is the odd one, also carries each point's weight in the interpolation."""
+    if size % 2:
+        return value * splat(<real>2 / divisor)
+    return value
+
+
+cdef inline void spread_line(const vec* source, vec* out, int step, int size) noexcept nogil:
+    if size == 6:
+        input_line(source, out, step)
+    else:
+        evaluate_line(source, out, step, size)
+
+
+cdef inline void scatter(const real** rows, Index left, Index width, Index pitch, int size,
+                         int side, Index tiles, real* planes, Index tile_step,
+                         Index plane) noexcept nogil:
+    """Transform one vector of channels, for up to RUN tiles in a row, into the 36 planes.
+
+    Tile t covers `size` of the `rows`, from column left + t * side. Columns outside `width` are
+    zero. Neighbouring tiles share their common columns' transforms.
+    """
+    cdef vec half[(4 * RUN + 2) * 6]
+    cdef vec line[6]
+    cdef vec points[6]
+    cdef Index column, tile
+    cdef real* target
+    cdef int i, j
+    for column in range((tiles - 1) * side + size):
+        if 0 <= left + column < width:
+            for i in range(size):
+                line[i] = load(rows[i] + (left + column) * pitch)
+            spread_line(line, half + 6 * column, 1, size)
+        else:
+            for i in range(6):
+                store(opaque(<real*>&half[6 * column + i]), splat(0))
+    for tile in range(tiles):
+        target = planes + tile * tile_step
+        for i in range(6):
+            for j in range(size):
+                line[j] = half[6 * (tile * side + j) + i]
+            spread_line(line, points, 1, size)
+            for j in range(6):
+                store(target, points[j])
+                target = opaque(target + plane)
+
+
+cdef inline void gather_rows(const real* planes, Index plane, int size, vec* half) noexcept nogil:
+    """The first half of turning one vector of each of the 36 planes into size × size vectors."""
+    cdef vec line[6]
+    cdef int i, j
+    half = <vec*>opaque(<real*>half)  # they do not fit the registers, and spills cost more
+    for i in range(6):
+        for j in range(6):
+            line[j] = load(planes)
+            planes = opaque(planes + plane)
+        combine_line(line, half + i, 6, size)
+        fence()
+
+
+cdef inline void gather_column(const vec* half, int column, int size, vec* out) noexcept nogil:
+    """The second half, for one column of the result."""
+    combine_line(half + 6 * column, out, 1, size)
+
+
+cdef inline vec rounding_noise(const real* planes, Index plane) noexcept nogil:
+    """Below this, a tile's outputs are taken to be zero.
+
+    A blank patch beside a bright one must give exactly 0, as it does directly, or the ReLU after
+    it would let a gradient through at random.
+    """
+    cdef vec largest = splat(0)
+    cdef int i
+    for i in range(2):  # between them, these points see every pixel but the four corners
+        largest = vmax(largest, magnitude(load(planes + (7 + i) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (13 + i) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (1 + 30 * i) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (6 + 5 * i) * plane)))
+    # An infinity becomes NaN, which nothing is below.
+    return vfma(largest, splat(2e-6 if sizeof(real) == 4 else 4e-15), largest - largest)

@@ -1,0 +1,1 @@
+"""Every operation but convolution."""

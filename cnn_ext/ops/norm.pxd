@@ -1,0 +1,59 @@
+# The formulas that norm.pyx and planes.pyx share.
+
+from cnn_ext.engine cimport Index
+from cnn_ext.vectors.simd cimport (
+    LANES, WIDE_LANES, fma_wide, load, load_widened, real, splat, splat_wide, vec, vfma, wide,
+)
+
+cpdef enum:
+    MEAN, INVERSE_STD, SCALE, SHIFT, MEAN_DY, MEAN_DY_XHAT, XHAT_ERROR, NORM_TABLE_ROWS
+
+cdef enum:
+    ORIGIN, DEVIATIONS, SQUARES, COUNT, MOMENT_ROWS
+
+cdef struct Moments:
+    wide deviations, squares
+
+
+# One vector's worth of columns of the table.
+cdef struct Channels:
+    vec mean, inverse_std, scale, shift, mean_dy, mean_dy_xhat
+
+
+cdef inline void add_pixel(Moments* sums, const real* x, const wide* origin) noexcept nogil:
+    cdef wide deviation
+    cdef int half
+    for half in range(LANES // WIDE_LANES):
+        # A subtraction, but on the FMA units: the adders are the busier.
+        deviation = fma_wide(origin[half], splat_wide(-1), load_widened(x + half * WIDE_LANES))
+        sums[half].deviations = sums[half].deviations + deviation
+        sums[half].squares = fma_wide(deviation, deviation, sums[half].squares)
+
+
+cdef inline Channels channels_of(const real* table, Index pitch, bint single=False) noexcept nogil:
+    """The columns from `table` on or, if `single`, that one in every lane."""
+    cdef vec rows[NORM_TABLE_ROWS]
+    cdef Channels c
+    cdef int row
+    for row in range(NORM_TABLE_ROWS):
+        if single:
+            rows[row] = splat(table[row * pitch])
+        else:
+            rows[row] = load(table + row * pitch)
+    c.mean, c.inverse_std = rows[<int>MEAN], rows[<int>INVERSE_STD]
+    c.scale, c.shift = rows[<int>SCALE], rows[<int>SHIFT]
+    c.mean_dy, c.mean_dy_xhat = rows[<int>MEAN_DY], rows[<int>MEAN_DY_XHAT]
+    return c
+
+
+cdef inline vec xhat(Channels c, vec x) noexcept nogil:
+    return (x - c.mean) * c.inverse_std
+
+
+cdef inline vec normalised(Channels c, vec x) noexcept nogil:
+    return vfma(x - c.mean, c.scale, c.shift)
+
+
+cdef inline vec less_means(Channels c, vec x, vec dy) noexcept nogil:
+    """dy - dbeta / m - xhat * dgamma / m"""
+    return vfma(xhat(c, x), -c.mean_dy_xhat, dy - c.mean_dy)

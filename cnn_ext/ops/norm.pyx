@@ -1,0 +1,301 @@
+# Batch normalisation, over the m values that a channel has in the batch:
+#
+#     xhat = (x - mean) * inverse_std          y = gamma * xhat + beta
+#     dbeta = sum(dy)     dgamma = sum(dy * xhat)
+#     dx = gamma * inverse_std * (dy - dbeta / m - xhat * dgamma / m)
+#
+# The operations of one layer meet in `table`, which has a column for each channel and these rows.
+
+from libc.math cimport sqrt
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from cnn_ext.engine cimport Index, Job, Op, Tensor
+from cnn_ext.vectors.simd cimport (
+    LANES, WIDE_LANES, at, claim, fetch, load, load_wide, real, relu, relu_gradient, splat,
+    splat_wide, store, store_wide, sums_at, unshared, vec, vector_start, vectors_in, whole_vectors,
+    wide,
+)
+from cnn_ext.vectors.sums cimport PixelOp, next_run, sum_strided
+
+
+cdef class NormMoments(PixelOp):
+    """Partial sums of x - origin and of its square, in doubles. The origin is the first pixel."""
+
+    def __init__(self, Tensor x):
+        super().__init__((x,), 2.5)
+        self.sums = Tensor(0, MOMENT_ROWS * x.pitch * sizeof(double) // sizeof(real))
+
+    cdef void begin(self, const Job* job, Index offset) noexcept nogil:
+        cdef double* sums = <double*>sums_at(self.sums, job)
+        cdef Index c
+        memset(sums, 0, self.sums.size * sizeof(real))
+        for c in range(self.x.pitch):
+            sums[ORIGIN * self.x.pitch + c] = at(self.x, job)[offset + c]
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        cdef const real* x = at(self.x, job) + offset
+        cdef double* sums = <double*>sums_at(self.sums, job)
+        cdef Index pitch = self.x.pitch, v, start, i, c
+        cdef wide origin[2]
+        cdef Moments even[2]  # two sets of sums, so that neither waits for its last addition
+        cdef Moments odd[2]
+        cdef int half
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
+            for half in range(LANES // WIDE_LANES):
+                origin[half] = load_wide(sums + ORIGIN * pitch + start + half * WIDE_LANES)
+                even[half].deviations = even[half].squares = splat_wide(0)
+                odd[half] = even[half]
+            for i in range(0, pixels - 1, 2):
+                fetch(x + next_run(pitch, pixels, v, i))
+                add_pixel(even, x + i * pitch + start, origin)
+                add_pixel(odd, x + (i + 1) * pitch + start, origin)
+            if pixels % 2:
+                add_pixel(even, x + (pixels - 1) * pitch + start, origin)
+            for half in range(LANES // WIDE_LANES):
+                c = start + half * WIDE_LANES
+                add_to(sums + DEVIATIONS * pitch + c, even[half].deviations + odd[half].deviations,
+                       v * LANES - c)
+                add_to(sums + SQUARES * pitch + c, even[half].squares + odd[half].squares,
+                       v * LANES - c)
+        sums[COUNT * pitch] += pixels
+
+
+cdef inline void add_to(double* total, wide amount, Index overlap) noexcept nogil:
+    """The first `overlap` lanes were added with the vector before."""
+    cdef double each[WIDE_LANES]
+    cdef Index i
+    if overlap <= 0:
+        store_wide(total, load_wide(total) + amount)
+        return
+    store_wide(each, amount)
+    for i in range(overlap, WIDE_LANES):
+        total[i] += each[i]
+
+
+cdef class NormTable(Op):
+    """Fills the table from the running statistics, which is all that inference needs.
+
+    `folded_bias` is that of a convolution which will do the scaling in its weights. SHIFT then
+    becomes its new bias.
+    """
+
+    cdef real[:, ::1] table
+    cdef real[::1] running_mean, running_var
+    cdef const real[::1] gamma, beta, folded_bias
+    cdef Index channels
+    cdef double eps
+    cdef bint affine, folded
+
+    def __init__(self, real[:, ::1] table, Index channels, double eps,
+                 const real[::1] gamma or None, const real[::1] beta or None,
+                 real[::1] running_mean or None, real[::1] running_var or None,
+                 const real[::1] folded_bias=None):
+        self.table, self.channels, self.eps, self.whole = table, channels, eps, True
+        self.gamma, self.beta, self.affine = gamma, beta, gamma is not None
+        self.running_mean, self.running_var = running_mean, running_var
+        self.folded_bias, self.folded = folded_bias, folded_bias is not None
+        self.cost = 30.0 * channels
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Index c
+        for c in range(self.channels if job.part == 0 else 0):
+            self.fill(c, self.running_mean[c], self.running_var[c])
+            if self.folded:
+                self.table[SHIFT, c] += self.table[SCALE, c] * (
+                    self.folded_bias[c] - self.running_mean[c])
+
+    cdef void fill(self, Index c, double mean, double variance) noexcept nogil:
+        cdef double inverse_std = 1 / sqrt(variance + self.eps)
+        self.table[MEAN, c], self.table[INVERSE_STD, c] = <real>mean, <real>inverse_std
+        self.table[SCALE, c] = <real>(inverse_std * (self.gamma[c] if self.affine else 1))
+        # The second term makes up for rounding the mean, which matters where x barely varies.
+        self.table[SHIFT, c] = <real>((self.beta[c] if self.affine else 0)
+                                      + (<real>mean - mean) * self.table[SCALE, c])
+        self.table[XHAT_ERROR, c] = <real>((mean - <real>mean) * inverse_std)
+
+
+cdef inline void merge_moments(double* total, const double* other, Index pitch,
+                               double count) noexcept nogil:
+    """Add a column of sums over `count` values to another, moving it to that one's origin."""
+    cdef double moved = other[ORIGIN * pitch] - total[ORIGIN * pitch]
+    total[SQUARES * pitch] += other[SQUARES * pitch] + moved * (
+        2 * other[DEVIATIONS * pitch] + count * moved)
+    total[DEVIATIONS * pitch] += other[DEVIATIONS * pitch] + count * moved
+
+
+cdef class NormStatistics(NormTable):
+    """Fills the table from the batch's moments, and moves the running statistics towards them."""
+
+    cdef Tensor moments
+    cdef int64_t[::1] batches
+    cdef double momentum  # negative for a plain average of all batches
+
+    def __init__(self, Tensor moments, double momentum, int64_t[::1] batches, *table_arguments):
+        super().__init__(*table_arguments)
+        self.moments, self.tensors = moments, (moments,)
+        self.momentum, self.batches = momentum, batches
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Index pitch = self.moments.size * sizeof(real) // sizeof(double) // MOMENT_ROWS, c, i
+        cdef double* total = <double*>self.moments.data
+        cdef const double* other
+        cdef double count, moved, mean, variance, rate = self.momentum
+        if job.part:
+            return
+        for i in range(1, self.moments.count):
+            other = total + i * MOMENT_ROWS * pitch
+            count = other[COUNT * pitch]
+            total[COUNT * pitch] += count
+            for c in range(pitch):
+                merge_moments(total + c, other + c, pitch, count)
+        count = total[COUNT * pitch]
+        self.batches[0] += 1
+        if rate < 0:
+            rate = 1.0 / self.batches[0]
+        for c in range(self.channels):
+            moved = total[DEVIATIONS * pitch + c] / count
+            variance = total[SQUARES * pitch + c] / count - moved * moved
+            if variance < 0:
+                variance = 0
+            mean = total[ORIGIN * pitch + c] + moved
+            self.fill(c, mean, variance)
+            self.running_mean[c] = <real>((1 - rate) * self.running_mean[c] + rate * mean)
+            self.running_var[c] = <real>((1 - rate) * self.running_var[c]
+                                         + rate * variance * count / (count - 1))
+
+
+cdef class NormPass(PixelOp):
+    """With `rectify`, a ReLU follows. The backward passes find its mask again from x."""
+
+    cdef const real[:, ::1] table
+    cdef Tensor second, third
+    cdef bint rectify
+
+    def __init__(self, tuple tensors, const real[:, ::1] table, bint rectify):
+        super().__init__(tensors, len(tensors))
+        self.second, self.third = tensors[1], tensors[len(tensors) - 1]
+        self.table, self.rectify = table, rectify
+
+
+cdef class NormForward(NormPass):
+    """tensors: x, y"""
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        cdef const real* x = at(self.x, job) + offset
+        cdef real* y = at(self.second, job) + offset
+        cdef Index pitch = self.x.pitch, v, start, i
+        cdef bint rectify = self.rectify
+        cdef Channels c
+        cdef vec value
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
+            c = channels_of(&self.table[0, start], self.table.shape[1])
+            for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
+                claim(y + next_run(pitch, pixels, v, i))
+                value = normalised(c, load(x + i * pitch + start))
+                if rectify:
+                    value = relu(value)
+                store(y + i * pitch + start, value)
+
+
+cdef class NormGradientSums(NormPass):
+    """tensors: x, dy. Partial sums of dy and of dy * xhat."""
+
+    def __init__(self, tuple tensors, table, rectify):
+        super().__init__(tensors, table, rectify)
+        self.sums = Tensor(0, self.x.channels, 2, 1, whole_vectors(self.x.pitch))
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        cdef const real* x = at(self.x, job) + offset
+        cdef const real* dy = at(self.second, job) + offset
+        cdef real* sums = sums_at(self.sums, job)
+        cdef Index pitch = self.x.pitch, v, start, i
+        cdef bint rectify = self.rectify
+        cdef Channels c
+        cdef vec value, gradient, dbeta, dgamma
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
+            c = channels_of(&self.table[0, start], self.table.shape[1])
+            dbeta, dgamma = splat(0), splat(0)
+            for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
+                fetch(dy + next_run(pitch, pixels, v, i))
+                value = load(x + i * pitch + start)
+                gradient = load(dy + i * pitch + start)
+                if rectify:
+                    gradient = relu_gradient(normalised(c, value), gradient)
+                dbeta = dbeta + gradient
+                dgamma = dgamma + gradient * xhat(c, value)
+            store(sums + start, load(sums + start) + unshared(v, pitch, dbeta))
+            start += self.sums.pitch
+            store(sums + start, load(sums + start) + unshared(v, pitch, dgamma))
+
+
+cdef class NormGradients(Op):
+    """Adds the partial sums into dbeta and dgamma, and their shares of `values` into the table."""
+
+    cdef Tensor partial
+    cdef real[:, ::1] table
+    cdef real[::1] dgamma, dbeta
+    cdef real share
+    cdef bint learning
+
+    def __init__(self, Tensor partial, real[:, ::1] table, double values, real[::1] dgamma or None,
+                 real[::1] dbeta or None):
+        self.partial, self.tensors, self.table, self.whole = partial, (partial,), table, True
+        self.dgamma, self.dbeta, self.learning = dgamma, dbeta, dgamma is not None
+        self.share, self.cost = <real>(1 / values), 8.0 * partial.size
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef const real* sums = <real*>self.partial.data
+        cdef Index pitch = self.partial.pitch, sets = self.partial.count, v, c
+        if job.part:
+            return
+        for v in range(pitch // LANES):
+            store(&self.table[MEAN_DY, v * LANES], sum_strided(sums + v * LANES, sets, 2 * pitch))
+            store(&self.table[MEAN_DY_XHAT, v * LANES],
+                  sum_strided(sums + pitch + v * LANES, sets, 2 * pitch))
+        for c in range(self.partial.channels):
+            # The passes work xhat out from the rounded mean, so it is too large by XHAT_ERROR.
+            self.table[MEAN_DY_XHAT, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY, c]
+            if self.learning:
+                self.dbeta[c], self.dgamma[c] = self.table[MEAN_DY, c], self.table[MEAN_DY_XHAT, c]
+            self.table[MEAN_DY, c] *= self.share
+            self.table[MEAN_DY_XHAT, c] *= self.share
+            self.table[MEAN_DY, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY_XHAT, c]
+
+
+cdef class NormBackward(NormPass):
+    """tensors: x, dy, dx. Unless `from_batch`, the statistics are constants."""
+
+    cdef bint from_batch
+
+    def __init__(self, tuple tensors, table, rectify, bint from_batch):
+        super().__init__(tensors, table, rectify)
+        self.from_batch = from_batch
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        cdef const real* x = at(self.x, job) + offset
+        cdef const real* dy = at(self.second, job) + offset
+        cdef real* dx = at(self.third, job) + offset
+        cdef Index pitch = self.x.pitch, v, start, i
+        cdef bint rectify = self.rectify, from_batch = self.from_batch
+        cdef Channels c
+        cdef vec value, gradient
+        for v in range(vectors_in(pitch)):
+            start = vector_start(v, pitch)
+            c = channels_of(&self.table[0, start], self.table.shape[1])
+            for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
+                fetch(dy + next_run(pitch, pixels, v, i))
+                claim(dx + next_run(pitch, pixels, v, i))
+                value = load(x + i * pitch + start)
+                gradient = load(dy + i * pitch + start)
+                if rectify:
+                    gradient = relu_gradient(normalised(c, value), gradient)
+                if from_batch:
+                    gradient = less_means(c, value, gradient)
+                store(dx + i * pitch + start, gradient * c.scale)

@@ -1,0 +1,202 @@
+# Pooling. Each output row and column has a window: (start, stop, step, divisor), already cut to
+# the image. Padding, ceil_mode, dilation and adaptive sizes are all in those tables.
+
+from libc.math cimport INFINITY
+from libc.string cimport memset
+
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
+from cnn_ext.vectors.max2x2 cimport halve_rows, unless_rectified
+from cnn_ext.vectors.simd cimport (
+    LANES, at, at_most, equal, load, mask, real, relu, splat, store, vec, vfma, vselect,
+)
+
+cdef struct Window:
+    Index start, stop, step, divisor
+
+
+cdef class Pool(Op):
+    """`image` is x or dx, and `pooled` is y or dy."""
+
+    cdef Tensor image, pooled, winners
+    cdef const Index[:, ::1] row_windows, column_windows
+    cdef bint rectify
+    cdef bint halving  # a max-pool of 2×2 windows side by side, by far the most common kind
+
+    def __init__(self, Tensor image, Tensor pooled, const Index[:, ::1] rows,
+                 const Index[:, ::1] columns, bint halving, Tensor winners or None,
+                 bint rectify=False):
+        self.image, self.pooled, self.winners = image, pooled, winners
+        self.tensors = (image, pooled) if winners is None else (image, pooled, winners)
+        self.row_windows, self.column_windows, self.rectify = rows, columns, rectify
+        self.halving = halving
+        self.cost, self.max_parts = 2.0 * image.count * image.size / LANES, pooled.height
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Index n
+        cdef real* winners = NULL
+        for n in range(job.count):
+            if self.winners is not None:
+                winners = at(self.winners, job) + n * self.pooled.size
+            self.sample(job, at(self.image, job) + n * self.image.size,
+                        at(self.pooled, job) + n * self.pooled.size, winners)
+
+    cdef void sample(self, const Job* job, real* image, real* pooled,
+                     real* winners) noexcept nogil:
+        pass
+
+
+cdef inline const Window* windows(const Index* table) noexcept nogil:
+    return <const Window*>table
+
+
+cdef inline void challenge(vec value, real tap, vec* best, vec* winner) noexcept nogil:
+    """As in PyTorch, the first of equal values wins, and so does the last NaN."""
+    cdef mask wins = ~at_most(value, best[0]) & (equal(best[0], best[0]) | ~equal(value, value))
+    best[0] = vselect(wins, value, best[0])
+    winner[0] = vselect(wins, splat(tap), winner[0])
+
+
+cdef class MaxPoolForward(Pool):
+    """y = the largest x in each window, then ReLU if `rectify`.
+
+    `winners`, if given, gets its place in the window.
+    """
+
+    cdef void sample(self, const Job* job, real* x, real* y, real* winners) noexcept nogil:
+        cdef Span mine = share(self.pooled.height, job.part, job.parts)
+        cdef Index pitch = self.image.pitch, line = self.image.width * pitch
+        cdef Index width = self.pooled.width, row, column, v, i, j, out, tall, wide
+        cdef const real* corner
+        cdef Window down, across
+        cdef vec best, winner
+        cdef real tap
+        if self.halving:
+            out = mine.start * width * pitch
+            halve_rows(x + 2 * mine.start * line, line, self.pooled, mine.stop - mine.start,
+                       share(pitch, 0, 1), y + out, winners + out if winners else NULL,
+                       self.rectify)
+            return
+        for row in range(mine.start, mine.stop):
+            out = row * width * pitch
+            down = windows(&self.row_windows[0, 0])[row]
+            tall = taps_in(down)
+            for column in range(width):
+                across = windows(&self.column_windows[0, 0])[column]
+                wide = taps_in(across)
+                corner = x + down.start * line + across.start * pitch
+                for v in range(pitch // LANES):
+                    best, winner, tap = splat(-INFINITY), splat(0), 0
+                    for i in range(tall):
+                        for j in range(wide):
+                            challenge(load(corner + i * down.step * line + j * across.step * pitch
+                                           + v * LANES), tap, &best, &winner)
+                            tap += 1
+                    if self.rectify:
+                        best = relu(best)
+                    store(y + out, best)
+                    if winners:
+                        store(winners + out, unless_rectified(self.rectify, best, winner))
+                    out += LANES
+
+
+cdef inline Index taps_in(Window window) noexcept nogil:
+    if window.step == 1:
+        return window.stop - window.start
+    return ceil_div(window.stop - window.start, window.step)
+
+
+cdef inline vec if_winner(vec winner, real tap, vec dy) noexcept nogil:
+    return vselect(equal(winner, splat(tap)), dy, splat(0))
+
+
+cdef class PoolBackward(Pool):
+    """Adds each dy to the dx of its window's winner or, with no `winners`, shares it evenly.
+
+    Jobs share out the rows of dx, since windows may overlap.
+    """
+
+    cdef void sample(self, const Job* job, real* dx, real* dy, real* winners) noexcept nogil:
+        if self.halving:
+            self.unhalve(job, dx, dy, winners)
+            return
+        cdef Span mine = share(self.image.height, job.part, job.parts)
+        cdef Index pitch = self.image.pitch, line = self.image.width * pitch
+        cdef Index row, column, out, i, j, v, wide, y
+        cdef Window down, across
+        cdef real* target
+        cdef vec weight, amount
+        memset(dx + mine.start * line, 0, (mine.stop - mine.start) * line * sizeof(real))
+        for row in range(self.pooled.height):
+            down = windows(&self.row_windows[0, 0])[row]
+            for i in range(taps_in(down)):
+                y = down.start + i * down.step
+                if not mine.start <= y < mine.stop:
+                    continue
+                for column in range(self.pooled.width):
+                    across = windows(&self.column_windows[0, 0])[column]
+                    wide, out = taps_in(across), (row * self.pooled.width + column) * pitch
+                    weight = splat(<real>1 / <real>(down.divisor * across.divisor))
+                    for j in range(wide):
+                        target = dx + y * line + (across.start + j * across.step) * pitch
+                        for v in range(pitch // LANES):
+                            amount = load(dy + out + v * LANES)
+                            if winners:
+                                amount = if_winner(load(winners + out + v * LANES),
+                                                   <real>(i * wide + j), amount)
+                            else:
+                                amount = amount * weight
+                            store(target + v * LANES, load(target + v * LANES) + amount)
+
+    cdef void unhalve(self, const Job* job, real* dx, const real* dy,
+                      const real* winners) noexcept nogil:
+        cdef Span mine = share(self.pooled.height, job.part, job.parts)
+        cdef Index pitch = self.image.pitch, line = self.image.width * pitch
+        cdef Index width = self.pooled.width, unused = line - 2 * width * pitch, row, _, __
+        cdef Index out = mine.start * width * pitch
+        cdef real* target
+        cdef vec winner, amount
+        for row in range(mine.start, mine.stop):
+            target = dx + 2 * row * line
+            for _ in range(width):
+                for __ in range(pitch // LANES):
+                    winner, amount = load(winners + out), load(dy + out)
+                    store(target, if_winner(winner, 0, amount))
+                    store(target + pitch, if_winner(winner, 1, amount))
+                    store(target + line, if_winner(winner, 2, amount))
+                    store(target + line + pitch, if_winner(winner, 3, amount))
+                    target += LANES
+                    out += LANES
+                target += pitch
+            if unused:
+                memset(target, 0, unused * sizeof(real))
+                memset(target + line, 0, unused * sizeof(real))
+        if job.part == job.parts - 1:
+            row = 2 * self.pooled.height
+            memset(dx + row * line, 0, (self.image.height - row) * line * sizeof(real))
+
+
+cdef class AvgPoolForward(Pool):
+    """y = the sum of each window over its divisor."""
+
+    cdef void sample(self, const Job* job, real* x, real* y, real* winners) noexcept nogil:
+        cdef Span mine = share(self.pooled.height, job.part, job.parts)
+        cdef Index pitch = self.image.pitch, line = self.image.width * pitch, row, column, v, i, j
+        cdef Window down, across
+        cdef vec weight, total, of_row
+        y += mine.start * self.pooled.width * pitch
+        for row in range(mine.start, mine.stop):
+            down = windows(&self.row_windows[0, 0])[row]
+            for column in range(self.pooled.width):
+                across = windows(&self.column_windows[0, 0])[column]
+                # Scaling each term, not the sum, keeps the largest floats from overflowing.
+                weight = splat(<real>1 / <real>(down.divisor * across.divisor))
+                for v in range(pitch // LANES):
+                    total = splat(0)
+                    for i in range(down.start, down.stop):
+                        of_row = splat(0)
+                        for j in range(across.start, across.stop):
+                            of_row = vfma(load(x + i * line + j * pitch + v * LANES), weight,
+                                          of_row)
+                        total = total + of_row
+                    store(y, total)
+                    y += LANES

@@ -1,0 +1,1 @@
+"""The register tile, and the matrix product built from it."""

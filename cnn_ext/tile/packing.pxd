@@ -1,0 +1,16 @@
+from cnn_ext.engine cimport Index, Job, Op
+from cnn_ext.vectors.simd cimport real
+
+
+cdef class PackWeights(Op):
+    cdef const real[:, :, ::1] weight
+    cdef const Index[::1] taps
+    cdef const real[::1] scale
+    cdef real[::1] target
+    cdef Index groups, outputs, depth, columns
+    cdef bint transposed, scaled
+    cdef readonly object packed
+
+    cdef Index packed_reals(self)
+    cdef void run(self, const Job* job) noexcept nogil
+    cdef void pack_panel(self, Index panel, real* target) noexcept nogil

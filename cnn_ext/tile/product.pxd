@@ -1,0 +1,33 @@
+# The matrix product that tile.pxd describes.
+
+from libc.string cimport memset
+
+from cnn_ext.engine cimport Index, ceil_div
+from cnn_ext.tile.tile cimport PANEL, Product
+from cnn_ext.vectors.simd cimport LANES, whole_vectors
+
+cdef const Index[::1] offsets(Index count, Index step)
+cdef void multiply_panel(const Product* p, Index width) noexcept nogil
+cdef void multiply_panels(const Product* product) noexcept nogil
+
+
+cdef inline Product empty_product() noexcept nogil:
+    cdef Product p
+    memset(&p, 0, sizeof(p))
+    p.b_panel = PANEL
+    return p
+
+
+cdef inline void multiply(const Product* p) noexcept nogil:
+    if p.depth and 0 < p.columns <= PANEL and p.columns % LANES == 0 and p.b_step <= PANEL:
+        multiply_panel(p, p.columns // LANES)  # Winograd's products are many and can be tiny
+    else:
+        multiply_panels(p)
+
+
+cdef inline Index panel_step(Index columns) noexcept nogil:
+    return min(whole_vectors(columns), <Index>PANEL)
+
+
+cdef inline Index packed_size(Index depth, Index columns) noexcept nogil:
+    return ceil_div(columns, PANEL) * depth * panel_step(columns)

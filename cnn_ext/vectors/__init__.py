@@ -1,0 +1,1 @@
+"""Vector primitives, and the loops that many kernels share."""

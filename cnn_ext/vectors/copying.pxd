@@ -1,0 +1,51 @@
+# Copies of a matrix between any two layouts.
+
+from libc.string cimport memcpy
+
+from cnn_ext.engine cimport Index
+from cnn_ext.vectors.simd cimport LANES, load, opaque, real, store
+
+cdef enum:
+    SHORT_RUN = 256  # reals that are not worth a call to the C library
+
+# Where a matrix lies: element (i, j) is at data[i * i_step + j * j_step].
+cdef struct Grid:
+    real* data
+    Index i_step, j_step
+    bint roomy  # each row has a whole vector to itself, even if it is shorter
+
+
+cdef inline Grid grid(const real* data, Index i_step, Index j_step) noexcept nogil:
+    cdef Grid result
+    result.data, result.i_step, result.j_step = <real*>data, i_step, j_step
+    result.roomy = False
+    return result
+
+
+cdef inline Grid roomy_grid(real* data, Index step) noexcept nogil:
+    """Pixels that are `step` apart, with their channels in whole vectors if there is room."""
+    cdef Grid result = grid(data, step, 1)
+    result.roomy = step >= LANES
+    return result
+
+
+cdef inline void copy_rows(const real* source, Index source_step, real* target, Index target_step,
+                           Index rows, Index columns) noexcept nogil:
+    cdef Index _, v
+    if source_step == columns and target_step == columns:
+        rows, columns = 1, rows * columns
+    for _ in range(rows):
+        if columns < LANES:
+            for v in range(columns):
+                opaque(target + v)[0] = source[v]
+        elif columns <= SHORT_RUN:
+            for v in range(columns // LANES):
+                store(opaque(target + v * LANES), load(source + v * LANES))
+            store(target + columns - LANES, load(source + columns - LANES))
+        else:
+            memcpy(target, source, columns * sizeof(real))
+        source += source_step
+        target += target_step
+
+
+cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nogil

@@ -1,0 +1,85 @@
+# Gradients that add up over the batch. Each job keeps its own partial sums, and these are added
+# in a fixed order, so the result does not depend on the number of threads.
+
+from libc.string cimport memset
+
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
+from cnn_ext.vectors.copying cimport grid, move
+from cnn_ext.vectors.simd cimport (
+    LANES, at, load, real, store, sums_at, unshared, vec, vector_start, vectors_in, whole_vectors,
+)
+
+
+cdef class PixelOp(Op):
+    """Treats every pixel of `x` alike, in runs short enough to stay in the level-1 cache."""
+
+    def __init__(self, tuple tensors, double cycles_per_vector):
+        self.x, self.tensors = tensors[0], tensors
+        self.cost = cycles_per_vector * self.x.count * self.x.size / LANES
+        self.max_parts = self.x.height
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(job.count * self.x.height * self.x.width, job.part, job.parts)
+        cdef Index pixel = mine.start, longest = max(2048 // self.x.pitch, 8)
+        if job.fresh and self.sums is not None:
+            self.begin(job, pixel * self.x.pitch)
+        while pixel < mine.stop:
+            self.visit(job, pixel * self.x.pitch, min(longest, mine.stop - pixel))
+            pixel += longest
+
+    cdef void begin(self, const Job* job, Index offset) noexcept nogil:
+        memset(sums_at(self.sums, job), 0, self.sums.size * sizeof(real))
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        pass
+
+
+cdef class BiasGradient(PixelOp):
+    """Partial sums of dy, for each channel. With a max-pool's `winners`, of dy that has one."""
+
+    cdef Tensor winners
+
+    def __init__(self, Tensor dy, Tensor winners=None):
+        super().__init__((dy, winners or dy), 1)
+        self.winners, self.sums = winners, Tensor(0, dy.channels, pitch=whole_vectors(dy.pitch))
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        cdef const real* dy = at(self.x, job) + offset
+        cdef const real* winners = NULL if self.winners is None else at(self.winners, job) + offset
+        cdef real* sums = sums_at(self.sums, job)
+        cdef Index pitch = self.x.pitch, v, c
+        cdef vec total
+        for v in range(vectors_in(pitch)):
+            c = vector_start(v, pitch)
+            total = sum_strided(dy + c, pixels, pitch, winners + c if winners else NULL)
+            store(sums + c, load(sums + c) + unshared(v, pitch, total))
+
+
+cdef class AddSums(Op):
+    """Adds up partial sums of [row][group][channel] into a gradient, padding left out."""
+
+    def __init__(self, Tensor partial, real[:, ::1] gradient):
+        self.partial, self.gradient, self.tensors = partial, gradient, (partial,)
+        self.whole, self.max_parts, self.cost = True, partial.height, 4.0 * partial.size
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span rows = share(self.partial.height, job.part, job.parts)
+        cdef Index pitch = self.partial.pitch, channels = self.partial.channels, row
+        cdef const real* total = <real*>self.partial.data
+        self.add_rows(rows)
+        for row in range(rows.start, rows.stop):
+            move(grid(total + row * self.partial.width * pitch, pitch, 1),
+                 grid(&self.gradient[row, 0], channels, 1), self.partial.width, channels)
+
+    cdef void add_rows(self, Span rows) noexcept nogil:
+        """The first set takes the total, a cache-sized run at a time."""
+        cdef Index line = self.partial.width * self.partial.pitch, size = self.partial.size, i, v
+        cdef real* total = <real*>self.partial.data
+        cdef Index start = rows.start * line, stop = rows.stop * line, end
+        while start < stop:
+            end = min(start + 2048, stop)
+            for i in range(1, self.partial.count):
+                for v in range(start // LANES, end // LANES):
+                    store(total + v * LANES,
+                          load(total + v * LANES) + load(total + i * size + v * LANES))
+            start = end
