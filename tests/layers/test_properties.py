@@ -81,7 +81,7 @@ def test_the_reference_matches_pytorch(name, torch, data):
 
     layer, x, dy = data.draw(cases(LAYERS[name], largest=4000))
     ours, theirs = reference.passes(layer, x, dy), twin.passes(layer, x, dy)
-    for key in ["inference"] if name == "dropout" else ours.keys() | theirs.keys():
+    for key in ours.keys() | theirs.keys():
         np.testing.assert_allclose(ours[key], theirs[key], 1e-9, 1e-9, err_msg=key, strict=True)
 
 

@@ -65,10 +65,23 @@ def channels_last(x):
     return np.moveaxis(np.moveaxis(x, 1 % x.ndim, -1).copy(), -1, 1 % x.ndim)
 
 
+def as_tuple(x):
+    return x if isinstance(x, tuple) else (x,)
+
+
+def named(**results):
+    """With the arrays of a tuple apart: y becomes y0, y1 and so on."""
+    return {
+        f"{name}{index}" if isinstance(result, tuple) else name: array
+        for name, result in results.items()
+        for index, array in enumerate(as_tuple(result))
+    }
+
+
 def passes(layer, x, dy):
-    """Everything that a layer computes, by name."""
-    results = {"inference": layer(x), "y": layer.forward(x), "dx": layer.backward(dy)}
-    return results | layer.grads
+    """Everything that a layer computes, by name. Several inputs or outputs are tuples."""
+    x = as_tuple(x)
+    return named(inference=layer(*x), y=layer.forward(*x), dx=layer.backward(dy)) | layer.grads
 
 
 def small_model(seed=0):
