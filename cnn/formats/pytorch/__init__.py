@@ -1,0 +1,21 @@
+"""Converts a PyTorch module, by running a copy of it on stand-ins for our traced tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cnn.core.arguments import sample_shapes
+from cnn.models.module import Traced
+from cnn.models.recording import record
+
+
+def from_torch(module: Any, input_shape: Sequence[Any]) -> Traced:
+    """A model that computes what `module` does, in inference and in training, under its keys.
+
+    `input_shape` is that of one sample or, for several inputs, a tuple of such shapes.
+    """
+    if not any(base.__module__ == "torch.nn.modules.module" for base in type(module).__mro__):
+        raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    from cnn.formats.pytorch.modules import Mirror  # imports PyTorch
+
+    mirror = Mirror(module)
+    return Traced.holding(mirror, record(mirror, sample_shapes("input_shape", input_shape)))

@@ -1,0 +1,166 @@
+"""Which of our functions stands for each of PyTorch's. Most have the same name and arguments."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from cnn.core.parameter import Parameter
+from cnn.graph.symbol import BATCH
+from cnn.graph.tensor import Tensor
+from cnn.graph.trace import TraceError
+from cnn.nn.functions import activation, resizing, tensors, weighted, windows
+
+counted: ContextVar[Parameter | None] = ContextVar("counted", default=None)
+
+
+def _filled(value: float) -> Callable[..., Tensor]:
+    def new(like: Tensor, *sizes: Any, device: Any = None) -> Tensor:
+        sizes = sizes[0] if sizes and isinstance(sizes[0], tuple) else sizes or like.shape
+        rank = len(sizes) - (sizes[0] is BATCH)
+        return Tensor.of(np.full((1,) * rank, value, np.float32)).expand(sizes)
+
+    return new
+
+
+def _bernoulli(x: Tensor, p: float = 0.5) -> Tensor:
+    """As in hand-written stochastic depth, which fills a tensor of shape (N, 1, 1, 1)."""
+    return x.overwrite(activation.dropout(_filled(1)(x), 1 - p) * p)
+
+
+def _repeat(x: Tensor, *counts: Any) -> Tensor:
+    counts = counts[0] if isinstance(counts[0], tuple) else counts
+    if len(counts) != x.ndim:
+        raise TypeError("it needs a count for each axis")
+    for dim, count in enumerate(counts):
+        if count is BATCH:
+            x = x.expand(BATCH, *x.shape[1:])
+        elif count != 1:
+            x = tensors.cat([x] * int(count), dim)
+    return x.clone()
+
+
+def _repeat_interleave(input: Tensor, repeats: int, dim: int) -> Tensor:
+    dim %= input.ndim
+    return tensors.stack([input] * int(repeats), dim + 1).flatten(dim, dim + 1)
+
+
+def _movedim(input: Tensor, source: int, destination: int) -> Tensor:
+    dims = list(range(input.ndim))
+    dims.insert(destination % input.ndim, dims.pop(source))
+    return input.permute(dims)
+
+
+def _glu(input: Tensor, dim: int = -1) -> Any:
+    value, gate = input.chunk(2, dim)
+    return value * gate.sigmoid()
+
+
+def _selu(input: Tensor, inplace: bool = False) -> Any:
+    result = 1.0507009873554805 * activation.elu(input, 1.6732632423543772)
+    return input.overwrite(result) if inplace else result
+
+
+def _add(input: Any, other: Any, *, alpha: float = 1) -> Tensor:
+    return Tensor.combine("add", input, other if alpha == 1 else other * alpha)
+
+
+def _add_in_place(x: Tensor, other: Any, *, alpha: float = 1) -> Tensor:
+    """A batch norm's code counts the batch just before it normalises. Ours does both at once."""
+    count = x.node.weights["value"] if x.node.op == "weight" else None
+    if (
+        count is not None
+        and count.dtype.kind == "i"
+        and other == alpha == 1
+        and counted.get() is None
+    ):
+        counted.set(count)
+        return x
+    return x.overwrite(_add(x, other, alpha=alpha))
+
+
+def take_count() -> Parameter | None:
+    """The counter that the running module has added to, if no batch norm has taken it yet."""
+    count = counted.get()
+    counted.set(None)
+    return count
+
+
+def _batch_norm(input: Tensor, running_mean: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    if running_mean is None:
+        raise TraceError("batch norm without running statistics is not supported")
+    count = take_count()
+    return weighted.batch_norm(
+        input, running_mean, *arguments, **keywords, num_batches_tracked=count
+    )
+
+
+# Each is a function of `torch`, a method of its tensors, or both.
+COMPOSED: dict[str, Callable[..., Any]] = {
+    "add": _add,
+    "add_": _add_in_place,
+    "__iadd__": _add_in_place,
+    "addcmul": lambda input, first, second, value=1: _add(input, first * second, alpha=value),
+    "bernoulli_": _bernoulli,
+    "clamp_max": lambda input, max: input.clamp(max=max),
+    "cpu": lambda input: input,
+    "movedim": _movedim,
+    "multiply": Tensor.mul,
+    "new_empty": _filled(0),
+    "new_ones": _filled(1),
+    "new_zeros": _filled(0),
+    "ones_like": _filled(1),
+    "reciprocal": lambda input: 1 / input,
+    "repeat": _repeat,
+    "repeat_interleave": _repeat_interleave,
+    "swapaxes": Tensor.transpose,
+    "type": Tensor.to,
+    "var_mean": lambda input, dim, unbiased=True, keepdim=False, **named: (
+        input.var(dim, unbiased, keepdim, **named),
+        input.mean(dim, keepdim),
+    ),
+    "zeros_like": _filled(0),
+}
+_PLUMBING = {*dir(object), "__array_ufunc__", "__array_function__", "__getattr__"}
+_COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
+_SHARED = {
+    name: getattr(Tensor, name)
+    for name in {*dir(Tensor)} - _PLUMBING | _COMPARISONS
+    if callable(getattr(Tensor, name)) and (name.startswith("__") or not name.startswith("_"))
+} | COMPOSED
+
+METHODS = {name: function for name, function in _SHARED.items() if hasattr(torch.Tensor, name)}
+
+_FUNCTIONAL = {
+    name: getattr(module, name)
+    for module in (activation, resizing, weighted, windows)
+    for name in module.__all__
+} | {
+    "batch_norm": _batch_norm,
+    "glu": _glu,
+    "logsigmoid": lambda input: -activation.softplus(-input),
+    "selu": _selu,
+    "softsign": lambda input: input / (1 + input.abs()),
+}
+
+
+def _from_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    """In `constant + x`, PyTorch calls the method of the constant, which has become an array."""
+    return lambda input, *rest, **named: function(Tensor.of(input), *rest, **named)
+
+
+# By the functions themselves, since `torch.batch_norm` and its like differ from their namesakes.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    getattr(space, name): function
+    for space, functions in (
+        (torch.Tensor, {name: _from_arrays(method) for name, method in METHODS.items()}),
+        (torch, {name: _from_arrays(method) for name, method in _SHARED.items()}),
+        (torch, dict.fromkeys(("cat", "concat", "concatenate"), tensors.cat)),
+        (torch, {"stack": tensors.stack}),
+        (torch.nn.functional, _FUNCTIONAL),
+    )
+    for name, function in functions.items()
+    if callable(getattr(space, name, None))
+}
