@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cnn import sklearn as sklearn
     from cnn.data import load_dataset
     from cnn.data.augment import Affine, Crop, Erase, Flip, Shift
+    from cnn.formats.pytorch import from_torch
     from cnn.models.embedding import prepare
     from cnn.models.gradcheck import GradientError, check_gradients
     from cnn.models.modelfile import load
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 _ON_USE = {
     "cnn.data": ("load_dataset",),
     "cnn.data.augment": ("Affine", "Crop", "Erase", "Flip", "Shift"),
+    "cnn.formats.pytorch": ("from_torch",),
     "cnn.models.embedding": ("prepare",),
     "cnn.models.gradcheck": ("GradientError", "check_gradients"),
     "cnn.models.modelfile": ("load",),
