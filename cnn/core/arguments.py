@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from cnn.core.size import Size
+
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
 Sizes = int | Sequence[int]  # one for every axis, or one for each
@@ -15,6 +17,7 @@ LARGEST = 2**31 - 1
 
 
 def whole_number(name: str, value: object, low: int = 1, high: int = LARGEST) -> int:
+    value = value.fixed() if isinstance(value, Size) else value
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if not low <= int(value) <= high:
@@ -28,6 +31,7 @@ def optional_size(name: str, value: object) -> int | None:
 
 
 def number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
+    value = value.fixed() if isinstance(value, Size) else value
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     size = abs(value if isinstance(value, int) else float(value))  # an int may overflow a float

@@ -73,6 +73,7 @@ def describe_layer(
     module = {
         "class": layer._kind,
         "layers": children,
+        "stream": "_stream" in layer._parameters,
         "parameters": {
             name: {"shape": list(p.shape), "whole": p.dtype.kind == "i", "learned": p.learned}
             for name, p in layer._parameters.items()

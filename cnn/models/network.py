@@ -60,6 +60,11 @@ class Network(Container, metaclass=Finished):
             for index, (_, layer) in enumerate(self._layers()):
                 layer._seed.value = layer._seed.value or (self.seed, index, 1)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "classes" and isinstance(value, int | Layer):
+            raise AttributeError("a model's classes are a list: keep this under another name")
+        super().__setattr__(name, value)
+
     def add_module(self, name: str, module: Layer) -> None:
         super().add_module(name, module)
         if self._is_finished:

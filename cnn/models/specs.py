@@ -157,8 +157,10 @@ class LayerReader:
     def _named(self, specs: Mapping[str, Any], depth: int) -> dict[str, Layer]:
         return {name: self.read(spec, depth + 1) for name, spec in specs.items()}
 
-    def _module(self, spec: Mapping[str, Any], depth: int) -> Traced:
+    def _module(self, spec: Any, depth: int) -> Traced:
         module = Traced(str(spec["class"]), self._named(spec["layers"], depth), spec.get("forward"))
+        if not spec["stream"]:
+            del module._parameters["_stream"]
         for name, held in spec["parameters"].items():
             shape = tuple(whole_number("a size", size, 0) for size in held["shape"])
             learned, whole = flag("learned", held["learned"]), flag("whole", held["whole"])

@@ -16,7 +16,7 @@ from cnn.graph.node import Graph
 from cnn.graph.tensor import Tensor
 from cnn.graph.trace import current
 from cnn.nn.tracing import call_layer, trace_layer
-from cnn.nn.tree import Tree
+from cnn.nn.tree import Tree, check_match
 from cnn.run.runner import Runner
 
 # What a program ported from PyTorch would ask for, and what to do instead.
@@ -191,7 +191,7 @@ class Layer(Tree):
 
     def _weight(self, name: str) -> Parameter | None:
         """Its Parameter of that name, if it has one."""
-        return self._parameters.get(name)
+        return self._parameters.get(name) or vars(self).get("_constants", {}).get(name)
 
     def __getattr__(self, name: str) -> Any:
         """`layer.weight` is a read-only copy, since a plan could not see a change in place."""
@@ -210,14 +210,18 @@ class Layer(Tree):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in INSTEAD:
             raise self._no_attribute(name)
-        if isinstance(getattr(type(self), name, None), property):
+        inherited = getattr(type(self), name, None)
+        if isinstance(inherited, property):
             super().__setattr__(name, value)
             return
+        if inspect.isfunction(inherited) and inherited.__module__.startswith("cnn."):
+            raise AttributeError(f"{name} is a method of every {self._kind}: use another name")
         if isinstance(value, Parameter):
             self._set_parameter(name, value)
-        elif self._weight(name) is not None:
-            check = {key: np.asarray(p) for key, p in self._named_parameters().items() if p.stored}
-            self.load_state_dict(check | {name: value})
+        elif (parameter := self._weight(name)) is not None:
+            check_match({name: parameter}, {name: np.asarray(value)})
+            with np.errstate(over="ignore"):
+                parameter.assign(value)
             return
         elif isinstance(value, Layer) and (
             self._adopts_layers or self._has_users_forward or name in self._children
@@ -242,9 +246,13 @@ class Layer(Tree):
         vars(self).pop(name, None)
         self._parameters[name] = parameter
 
-    def register_buffer(self, name: str, tensor: ArrayLike, persistent: bool = True) -> None:
+    def register_buffer(self, name: str, tensor: ArrayLike | None, persistent: bool = True) -> None:
         """Keeps an array that does not learn: in `state_dict` too, if it is `persistent`."""
-        setattr(self, name, Parameter.buffer(tensor) if persistent else np.array(tensor))
+        if tensor is None or persistent:
+            setattr(self, name, None if tensor is None else Parameter.buffer(tensor))
+        else:
+            vars(self).setdefault("_constants", {})[name] = Parameter.buffer(tensor)
+            self._changed()
 
     def add_module(self, name: str, module: "Layer") -> None:
         if not isinstance(module, Layer):

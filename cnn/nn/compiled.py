@@ -191,8 +191,6 @@ class Weighted(BuiltIn):
     def __setattr__(self, name: str, value: Any) -> None:
         if self._left_out(name):
             raise AttributeError(f"this {type(self).__name__} was made without a {name}")
-        if name in self._names and self._size is None:
-            self.load_state_dict({name: value})
         super().__setattr__(name, value)
 
     def _set_parameter(self, name: str, parameter: Parameter) -> None:

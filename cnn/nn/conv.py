@@ -52,7 +52,7 @@ class Convolution(Weighted):
 
     def _check_open_size(self, shape: Shape) -> None:
         first = all(node.op in ("input", "normalize") for node in trace.active().nodes)
-        if first and len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4:
+        if first and len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 8:
             raise ValueError(
                 f"samples of shape {shape} seem to have their channels last: use "
                 f"x.transpose(0, 3, 1, 2) or, if they do have {shape[0]} channels, say so in "

@@ -50,8 +50,8 @@ class BatchNorm(Norm):
 
     def _normalise(self, x: Any, *axes: str) -> Any:
         weights = self._weights(self._check_axes(x, *axes), 0, axes[0])
-        settings: dict[str, Any] = {"momentum": self.momentum, "eps": self.eps}
-        return weighted.batch_norm(x, training=self.training, **settings | weights)
+        settings: dict[str, Any] = {"momentum": self.momentum, "eps": self.eps, **weights}
+        return weighted.batch_norm(x, training=self.training, **settings)
 
 
 class BatchNorm1d(BatchNorm):

@@ -159,7 +159,8 @@ class Tree:
             )
         arrays = {key: np.asarray(value) for key, value in values.items()}
         with runtime.lock:
-            sized, expected = {}, {}
+            sized: dict[int, tuple[Any, int, dict[str, Parameter]]] = {}
+            expected: dict[str, Parameter] = {}
             for prefix, layer in self._layers():
                 parameters = layer._parameters
                 if (size := layer._size_to_load(arrays, prefix)) is not None:

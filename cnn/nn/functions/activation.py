@@ -56,7 +56,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     number("threshold", threshold, 20)  # beyond 20, float32 cannot tell softplus(x) from x
-    return _apply("softplus", input) if beta == 1 else softplus(input * beta) / beta  # type: ignore[no-any-return]
+    return _apply("softplus", input) if beta == 1 else softplus(input * beta) / beta
 
 
 def prelu(input: Tensor, weight: Any) -> Tensor:

@@ -145,4 +145,4 @@ def layer_norm(
     else:
         y = x.flatten(-count).emit("layer_norm", axis=axis, eps=eps).reshape(x.shape)
     y = y if weight is None else y * weight
-    return y if bias is None else y + bias  # type: ignore[no-any-return]
+    return y if bias is None else y + bias
