@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
 import cnn
-from cnn.data.masks import Plane
+from cnn.data.morphology import Plane
 
 INKS = [(20, 20, 25), (25, 35, 120), (150, 30, 35), (105, 105, 110)]  # black, blue, red, pencil
 FRAMES = [(640, 480), (480, 640), (1024, 768), (768, 1024), (1280, 720), (600, 600)]

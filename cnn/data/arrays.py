@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from cnn.core.arrays import Array
+from cnn.data.rows import map_file
 from cnn.data.streams import blaming, cut_short, open_data, read_array, refuse_web_page
 
 
@@ -31,7 +32,7 @@ def read_npy(path: str) -> Array:
                 f"more data follows the array of shape {shape}: save one array to each .npy "
                 "file, or several with numpy.savez"
             )
-        return np.memmap(path, dtype, "r", offset, shape, order)
+        return map_file(stream, path, dtype, "r", offset, shape, order)
 
 
 def list_npz(path: str) -> list[str]:

@@ -1,46 +1,65 @@
-"""Image files as a viewer shows them, and as a `Picture` rule hands them to a network."""
+"""Image files as a viewer shows them: upright, and in sRGB."""
 
 import contextlib
 import functools
 import io
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
-from tqdm import tqdm
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from cnn.data import glyphs, names
-from cnn.data.layout import allocate
+from cnn.data import glyphs, names, progress, rendering
 from cnn.data.pictures import Picture
+from cnn.data.rendering import depth_of
 from cnn.data.streams import refuse_web_page
 
 Source = str | bytes | Image.Image
-Pixels = NDArray[np.uint8]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_LOADING = threading.Lock()
 # Pillow only recognises these, or would start Ghostscript for them.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}
-_NEED_CONVERTING = (".heic", ".heif", ".avif", ".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw")
+_HEIC = (".heic", ".heif")
+_NEED_CONVERTING = (".avif", ".jxl", ".svg", ".dng", ".cr2", ".nef", ".arw")
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableError(ValueError):
+    """One image cannot be used. The message names it, and the cause."""
 
 
 @functools.cache
 def _formats() -> tuple[list[str], tuple[str, ...]]:
     """The formats that are read, and the suffixes that mark a file as meant to be an image."""
+    with contextlib.suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
     suffixes = [s for s, name in Image.registered_extensions().items() if name not in _NOT_PICTURES]
-    return [name for name in Image.ID if name not in _NOT_PICTURES], (*suffixes, *_NEED_CONVERTING)
+    formats = [name for name in Image.ID if name not in _NOT_PICTURES]
+    formats.sort(key=lambda name: name not in ("JPEG", "PNG"))  # they are tried in turn
+    return formats, (*suffixes, *_HEIC, *_NEED_CONVERTING)
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(_formats()[1])
 
 
 def is_image(path: str) -> bool:
     """Whether a file is meant to be an image, by its suffix or else by its contents."""
-    if path.lower().endswith(_formats()[1]):
+    if has_image_suffix(path):
         return True
     try:
         with Image.open(path, formats=("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP")):
@@ -57,82 +76,140 @@ def images_in(folder: str) -> Iterator[str]:
         yield from images_in(subfolder)
 
 
-def read_each(read: Callable[[_Item], _Result], items: Sequence[_Item]) -> Iterator[_Result]:
+def read_each(
+    read: Callable[[_Item], _Result], items: Sequence[_Item], at_once: int = 63
+) -> Generator[_Result | UnreadableError, None, None]:
     """`map` on a few threads, with a progress bar on stderr once it has taken a second."""
+
+    def read_some(some: Sequence[_Item]) -> list[_Result | UnreadableError]:
+        results: list[_Result | UnreadableError] = []
+        for item in some:
+            try:
+                results.append(read(item))
+            except UnreadableError as error:
+                if at_once == 63:
+                    raise
+                results.append(UnreadableError(str(error)))  # without the frames that it holds
+        return results
+
+    if len(items) <= 1:
+        yield from read_some(items)
+        return
+    _formats()
     workers = min(4, os.cpu_count() or 1)  # each holds a whole decoded photo
     every = 0.1 if sys.stderr and sys.stderr.isatty() else 10
     with (
         ThreadPoolExecutor(workers) as pool,
-        tqdm(desc="reading images", total=len(items), unit="", delay=1, mininterval=every) as bar,
+        progress.bar(
+            desc="reading images", total=len(items), unit="", delay=1, mininterval=every
+        ) as bar,
     ):
-        for start in range(0, len(items), 64):
-            for result in pool.map(read, items[start : start + 64]):
-                bar.update()
-                yield result
+        for start in range(0, len(items), at_once):
+            part = items[start : start + at_once]
+            step = max(1, len(part) // (2 * workers))
+            shares = [part[first : first + step] for first in range(0, len(part), step)]
+            for results in pool.map(read_some, shares):
+                bar.update(len(results))
+                yield from results
 
 
-def read_picture(source: Source, picture: Picture, name: str) -> Pixels | None:
-    """The CHW pixels that the rule makes of an image, or None for a page with no glyph on it."""
-    if picture.mode == "crop":
-        return fit(decode(source, picture, name), picture.shape)
-    return glyphs.redraw(decode(source, picture, name).convert("L"), picture)
-
-
-def fit(image: Image.Image, shape: tuple[int, int, int]) -> Pixels:
-    """Resize to cover `shape`, and keep the middle."""
-    channels, height, width = shape
-    if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-    pixels = np.asarray(image.convert("L" if channels == 1 else "RGB"), np.uint8)
-    return pixels.reshape(height, width, channels).transpose(2, 0, 1)
-
-
-def fit_all(images: Pixels, shape: tuple[int, int, int]) -> Pixels:
-    """`fit` for each of some grey or colour NCHW images."""
-    result = allocate((len(images), *shape), np.uint8)
-    for index, pixels in enumerate(images):
-        result[index] = fit(as_pillow(pixels), shape)
-    return result
-
-
-def as_pillow(pixels: Pixels) -> Image.Image:
-    """A grey or colour CHW image."""
-    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-
-
-def decode(source: Source, picture: Picture, name: str) -> Image.Image:
-    """An upright, opaque image in mode L or RGB. `name` is what an error calls it."""
+@contextlib.contextmanager
+def opened(source: Source, name: str) -> Iterator[Image.Image]:
+    """An image whose header has been read. Whatever goes wrong with it is an `UnreadableError`."""
     with contextlib.ExitStack() as stack:
-        file = None
-        if isinstance(source, str | bytes):
-            file = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
-            stack.enter_context(file)
+        file: io.BufferedIOBase | None = None
         try:
-            if file:
-                source = Image.open(file, formats=_formats()[0])
-                # A JPEG decodes several times faster at a fraction of its size.
-                side = glyphs.DETAIL if picture.mode == "glyph" else 4 * max(picture.shape[1:])
-                source.draft(None, (side, side))
-            assert isinstance(source, Image.Image)
-            if not file:
-                with _LOADING:  # the caller may have given one lazy image twice
-                    source.load()
-            if not source.width * source.height:
-                raise ValueError("it has no pixels")
-            return _opaque(_eight_bit(ImageOps.exif_transpose(source)), picture)
-        except MemoryError:
+            if not isinstance(source, Image.Image):
+                file = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
+                source = Image.open(stack.enter_context(file), formats=_formats()[0])  # type: ignore[arg-type]
+            yield source
+        except (MemoryError, UnreadableError):
             raise
         except Exception as error:  # Pillow's many decoders fail in as many ways
-            raise ValueError(f"{name}: {_cause(error, file, name)}") from None
+            raise UnreadableError(names.printable(f"{name}: {_cause(error, file, name)}")) from None
+
+
+def decode(source: Source, picture: Picture, name: str) -> tuple[Image.Image, tuple[int, int]]:
+    """An image in mode L, RGB or RGBA, or a deep grey one; and its file's height and width.
+
+    It may be smaller than its file, as far as `picture` allows. `name` is what an error calls it.
+    """
+    with opened(source, name) as image:
+        width, height = image.size
+        if image is not source and picture.mode != "native":
+            # A JPEG decodes several times faster at a fraction of its size.
+            side = max(picture.shape[1:]) * (2 if picture.mode == "stretch" else 4)
+            image.draft(None, (glyphs.DETAIL,) * 2 if picture.mode == "glyph" else (side, side))
+        profile = picture.profiles and image.info.get("icc_profile")
+        image = upright(image)
+        if (image.width > image.height) != (width > height):
+            width, height = height, width
+        if depth_of(image) != np.uint8:
+            return _deep(image), (height, width)
+        return _in_srgb(image, profile or None), (height, width)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """The loaded image, turned as its EXIF data says. Nothing else in that data matters."""
+    image.load()
+    if not image.width * image.height:
+        raise ValueError("it has no pixels")
+    turn = None
+    with contextlib.suppress(Exception):
+        turn = _UPRIGHT.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
+    return image if turn is None else image.transpose(turn)
+
+
+def _deep(image: Image.Image) -> Image.Image:
+    """Fill the pixels that have no value: transparent ones as white, and NaN as the darkest."""
+    values = np.asarray(image, depth_of(image))
+    if values.dtype == np.uint16 and "transparency" in image.info:
+        values = np.where(values == image.info["transparency"], np.uint16(65535), values)
+    elif not (known := np.isfinite(values)).all():
+        values = np.where(known, values, values[known].min() if known.any() else np.float32(0))
+    return Image.fromarray(values)
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    grey, alpha = image.mode in ("1", "L", "LA", "La"), None
+    if image.has_transparency_data:
+        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        alpha = image.getchannel("A")
+    mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
+    if profile and (transform := _transform_to_srgb(profile, mode)):
+        image = transform.apply(image.convert(mode))
+    mode = "RGBA" if alpha else "L" if grey else "RGB"
+    if image.mode != mode:
+        image = image.convert(mode)
+        if alpha:
+            image.putalpha(alpha)
+    return image
+
+
+@functools.lru_cache(maxsize=16)
+def _transform_to_srgb(profile: bytes, mode: str) -> Any:
+    """None where there is nothing to do, or the profile is damaged, which viewers pass over."""
+    from PIL import ImageCms
+
+    with contextlib.suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if not (source.profile.profile_description or "").startswith("sRGB IEC"):
+            return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None
 
 
 def _cause(error: Exception, file: io.BufferedIOBase | None, name: str) -> str:
     if isinstance(error, Image.DecompressionBombError):
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         return f"the image is over the limit of {limit:,} pixels: save it smaller"
+    if isinstance(error, OSError) and error.strerror and not file:
+        return f"the file cannot be opened ({error.strerror})"
     if not (file and isinstance(error, UnidentifiedImageError)):
         return f"the image is cut short or damaged ({error}): replace or remove it"
-    if (suffix := os.path.splitext(name)[1].lower()) in _NEED_CONVERTING:
+    suffix = os.path.splitext(name)[1].lower()
+    if suffix in _HEIC and "HEIF" not in _formats()[0]:
+        return 'HEIC needs pillow-heif: run pip install ".[heic]" in your clone of cnn'
+    if suffix in _NEED_CONVERTING:
         return f"Pillow cannot read this {suffix} image: convert it to JPEG or PNG"
     try:
         file.seek(0)
@@ -142,39 +219,12 @@ def _cause(error: Exception, file: io.BufferedIOBase | None, name: str) -> str:
     return "this is not an image, or its header is damaged: replace or remove it"
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale deep grey images, which `convert` would clip to white."""
-    if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
-        return image
-    raw = np.asarray(image)
-    values = np.nan_to_num(raw.astype(np.float32), posinf=0, neginf=0)
-    low, high = min(float(values.min()), 0), float(values.max())
-    # 32-bit modes have no fixed white: take the first usual one that holds the values.
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    white = next((white for white in whites if high <= white * 1.05), high)
-    grey = Image.fromarray(
-        np.rint(np.minimum((values - low) / (white - low), 1) * 255).astype("u1")
-    )
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(raw != image.info["transparency"]))
-    return grey
+def read_picture(source: Source, picture: Picture, name: str) -> Any:
+    return rendering.render(decode(source, picture, name)[0], picture)
 
 
-def _opaque(image: Image.Image, picture: Picture) -> Image.Image:
-    """Put a transparent image on white paper. A drawing in one colour is ink."""
-    if not image.has_transparency_data:
-        return image.convert("L" if image.mode in ("1", "L") else "RGB")
-    image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    alpha = image.getchannel("A")
-    opacity = np.asarray(alpha)
-    if opacity.min() < opacity.max() / 2:
-        solid = alpha.point(lambda value: 255 * (value > int(opacity.max()) // 2))
-        used = [np.flatnonzero(band) for band in np.reshape(image.histogram(solid), (4, 256))[:3]]
-        one_colour = all(np.ptp(levels) <= 24 for levels in used)
-        # A colour model keeps a drawing's hue, which may be what tells its classes apart.
-        keeps_hue = picture.shape[0] == 3 and np.ptp([levels[0] for levels in used]) > 24
-        if one_colour and not keeps_hue:
-            return alpha if picture.ink == "light" else ImageOps.invert(alpha)
-    paper = Image.new("RGB", image.size, "white")
-    paper.paste(image, mask=alpha)
-    return paper
+def fit_all(images: Any, shape: Any) -> Any:
+    return rendering.resize_all(images, Picture("crop", shape))
+
+
+as_pillow = rendering.as_pillow

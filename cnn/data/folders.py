@@ -2,19 +2,13 @@
 
 import os
 import unicodedata
-from collections.abc import Callable
 
 import numpy as np
 
-from cnn.core.arrays import Array
 from cnn.data import names
-from cnn.data.decoding import Pixels, decode, fit, fit_all, images_in, read_each, read_picture
-from cnn.data.layout import allocate
-from cnn.data.pictures import Picture, infer_picture
-from cnn.data.stored import Samples
-
-DEFAULT_SIZE = 64
-"""Images of one size, up to this side, stay as they are. Others are resized to it."""
+from cnn.data.decoding import images_in, is_image
+from cnn.data.image_sets import read_files
+from cnn.data.samples import Found, Request
 
 
 def holds_classes(folder: str) -> bool:
@@ -24,37 +18,21 @@ def holds_classes(folder: str) -> bool:
     return filled >= 2 and 2 * filled > len(classes)
 
 
-def read_folders(
-    folder: str, image_size: int | None, picture: Picture | None
-) -> tuple[dict[str, Samples], Picture | None]:
-    """The splits by name, and the rule by which their images were read."""
+def read_folders(folder: str, request: Request) -> Found:
     folders = _split_folders(folder)
-    listed = {split: _labelled_files(path, split) for split, path in folders.items()}
-    paths = [path for files in listed.values() for path in files]
-    if picture:
-        images = _read_all(paths, picture, _read_by_rule)
-    else:
-        images, picture = _read_by_default(paths, image_size, len(listed["train"]))
-    splits, start = {}, 0
-    for split, files in listed.items():
-        if files:
-            labels = np.array(list(files.values()))
-            splits[split] = Samples(images[start : start + len(files)], labels, folders[split])
-            start += len(files)
-    return splits, picture
-
-
-def resize(samples: Samples, size: int) -> Samples:
-    """Resize images that came from an array, by the rule for image files."""
-    channels = samples.images.shape[1]
-    if samples.images.shape[2:] == (size, size):
-        return samples
-    if samples.images.dtype != np.uint8 or channels not in (1, 3):
-        raise ValueError(
-            f"image_size resizes grey or colour pixels from 0 to 255, but {samples.source} holds "
-            "other values: leave it out"
-        )
-    return samples._replace(images=fit_all(samples.images, (channels, size, size)))
+    listed = {split: _labelled_files(path, split, request.notes) for split, path in folders.items()}
+    if len(folders) > 1 or folders["train"] != folder:
+        used = [os.path.join(path, "") for path in folders.values()]
+        beside = names.list_folder(os.path.dirname(min(folders.values(), key=len)))[0]
+        if rest := [p for p in beside if not any(u.startswith(os.path.join(p, "")) for u in used)]:
+            request.notes.append(f"passed over: {names.some(rest, 20)}")
+    splits, rule = read_files({key: list(files) for key, files in listed.items()}, folder, request)
+    for split, samples in splits.items():
+        labels = np.array(list(listed[split].values()))[samples.labels]
+        splits[split] = samples._replace(labels=labels, source=folders[split])
+    if lost := set(listed["train"].values()) - set(splits["train"].labels.tolist()):
+        raise ValueError(f"no image of the class {min(lost)!r} can be read: {request.notes[-1]}")
+    return Found(splits, rule)
 
 
 def _split_folders(folder: str) -> dict[str, str]:
@@ -83,22 +61,30 @@ def _unwrap(folder: str) -> str:
     return inner if names.list_folder(folder)[0] == [inner] else folder
 
 
-def _labelled_files(folder: str, split: str) -> dict[str, str]:
+def _labelled_files(folder: str, split: str, notes: list[str]) -> dict[str, str]:
     """Each image's class by its path. A test folder without classes is for `predict`."""
-    subfolders, _ = names.list_folder(folder)
+    subfolders, loose = names.list_folder(folder)
     for subfolder in subfolders:
         _refuse_split_as_class(subfolder)
     files = {
-        path: unicodedata.normalize("NFC", os.path.basename(subfolder))  # macOS splits accents off
-        for subfolder in subfolders
-        for path in images_in(subfolder)
+        path: _class_of(subfolder) for subfolder in subfolders for path in images_in(subfolder)
     }
     if not files and (split == "train" or (split == "validation" and any(images_in(folder)))):
         raise ValueError(
             f"{folder} holds no data set: expected IDX, CSV, .npz or .npy files, or a subfolder "
-            "of images for each class, such as cat/ and dog/"
+            "of images for each class, such as cat/ and dog/, a table that names the images, or "
+            "images/ and masks/"
         )
+    filled = set(files.values())
+    if empty := [path for path in subfolders if _class_of(path) not in filled]:
+        notes.append(f"passed over, with no images: {names.some(empty, 20)}")
+    if loose := list(filter(is_image, loose)):
+        notes.append(f"{len(loose):,} in no class's folder, and left out: {names.some(loose)}")
     return files
+
+
+def _class_of(folder: str) -> str:
+    return unicodedata.normalize("NFC", os.path.basename(folder))  # macOS splits accents off
 
 
 def _refuse_split_as_class(folder: str) -> None:
@@ -113,57 +99,3 @@ def _refuse_split_as_class(folder: str) -> None:
             f"{folder} {'is named as a split' if is_split else 'holds splits'}, but stands where a "
             "class should: lay the images out as train/CLASS/ and test/CLASS/, or rename it"
         )
-
-
-def _read_by_default(
-    paths: list[str], image_size: int | None, training: int
-) -> tuple[Array, Picture | None]:
-    size = image_size or DEFAULT_SIZE
-    rule = Picture("crop", (3, size, size), "dark")
-    width, height = decode(paths[0], rule, paths[0]).size
-    if (width, height) == (size, size) or (not image_size and max(width, height) <= size):
-        as_is = Picture("crop", (3, height, width), "dark")
-        try:
-            images = _without_unused_colour(_read_all(paths, as_is, _read_as_is))
-        except _MixedSizesError:
-            pass
-        else:
-            return images, infer_picture(images[:training])
-    images = _without_unused_colour(_read_all(paths, rule, _read_by_rule))
-    return images, Picture("crop", images.shape[1:], "dark")
-
-
-class _MixedSizesError(Exception):
-    pass
-
-
-def _read_as_is(path: str, picture: Picture) -> Pixels:
-    image = decode(path, picture, path)
-    if (image.height, image.width) != picture.shape[1:]:
-        raise _MixedSizesError
-    return fit(image, picture.shape)
-
-
-def _read_by_rule(path: str, picture: Picture) -> Pixels:
-    pixels = read_picture(path, picture, path)
-    if pixels is None:
-        raise ValueError(
-            f"{path} is blank to the picture rule, which looks for one written character: "
-            "remove it, or use a model for other pictures"
-        )
-    return pixels
-
-
-def _read_all(paths: list[str], picture: Picture, read: Callable[[str, Picture], Pixels]) -> Array:
-    images = allocate((len(paths), *picture.shape), np.uint8)
-    for index, pixels in enumerate(read_each(lambda path: read(path, picture), paths)):
-        images[index] = pixels
-    return images
-
-
-def _without_unused_colour(images: Array) -> Array:
-    if any((image != image[0]).any() for image in images):
-        return images
-    grey = allocate((len(images), 1, *images.shape[2:]), np.uint8)
-    grey[:] = images[:, :1]
-    return grey

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter, ImageOps
 
-from cnn.data.masks import Plane, grow, regions, solidity, spread
+from cnn.data.morphology import Plane, grow, regions, solidity, spread
 from cnn.data.pictures import Picture, stroke_width
 
 DETAIL = 640

@@ -1,65 +1,146 @@
-"""The little morphology that finding a glyph needs, on two-dimensional arrays."""
+"""Masks: images whose values are classes, in greys, a palette or colours."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from PIL import Image
 
-Plane = NDArray[Any]
+from cnn.core.arrays import Array
+from cnn.data.decoding import UnreadableError, opened, upright
 
-
-def spread(plane: Plane, window: int, pick: np.ufunc) -> Plane:
-    """The `np.maximum` or `np.minimum` of the square around each pixel. `window` is odd."""
-    plane = np.pad(plane, window // 2, mode="edge")
-    covered = 1
-    while covered < window:  # each pass doubles the square that a pixel has seen
-        step = min(covered, window - covered)
-        plane = pick(plane[:-step], plane[step:])
-        plane = pick(plane[:, :-step], plane[:, step:])
-        covered += step
-    return plane
+MAX_CLASSES = 256
 
 
-def grow(plane: Plane, radius: int) -> Plane:
-    """Widen light marks by `radius` all round, or narrow them if it is negative."""
-    pick = np.maximum if radius > 0 else np.minimum
-    # A square and a diamond add up to an octagon, which is round enough.
-    square = round(abs(radius) * 0.41)
-    plane = spread(plane, 2 * square + 1, pick)
-    for _ in range(abs(radius) - square):
-        wide = np.pad(plane, 1, mode="edge")
-        across, down = pick(wide[1:-1, :-2], wide[1:-1, 2:]), pick(wide[:-2, 1:-1], wide[2:, 1:-1])
-        plane = pick(plane, pick(across, down))
-    return plane
+class Mask(NamedTuple):
+    """`values` are grey levels, indices into `palette`, or colours as 0xRRGGBB."""
+
+    values: Array
+    palette: Array | None
+    coloured: bool
+    lossy: bool
+
+    def colours(self, values: Array) -> Array:
+        """Some of its values as 0xRRGGBB."""
+        if self.palette is not None:
+            return np.asarray(self.palette[values])
+        return values if self.coloured else values.astype(np.int32) * 0x010101
 
 
-def solidity(mask: Plane) -> float:
-    """The share of the cells between each row's first and last mark that are marked."""
-    rows = mask[mask.any(axis=1)]
-    spans = rows.shape[1] - rows.argmax(axis=1) - rows[:, ::-1].argmax(axis=1)
-    return float(rows.sum() / spans.sum())
+def read_mask(path: str, fractions: bool = False) -> Mask:
+    """Nothing is blended or corrected. What is transparent is black, unless a palette says."""
+    with opened(path, path) as file:
+        image, lossy = upright(file), file.format in ("JPEG", "MPO")
+        if image.mode == "P":
+            colours = np.zeros((256, 3), np.uint8)
+            listed = np.reshape(image.getpalette() or [], (-1, 3))
+            colours[: len(listed)] = listed
+            return Mask(np.asarray(image), _pack(colours), False, lossy)
+        if len(image.getbands()) == 1:
+            values = np.asarray(image)
+            if values.dtype.kind == "f" and not fractions and (values % 1).any():
+                raise UnreadableError(f"{path} holds fractions: give --task regression")
+            values = np.asarray(image.convert("L")) if image.mode == "1" else values
+            return Mask(
+                values if values.dtype == np.uint8 else values.astype(np.int32), None, False, lossy
+            )
+        rgba = np.asarray(image.convert("RGBA"))
+        pixels, solid = rgba[..., :3], rgba[..., 3] > rgba[..., 3].max() // 2
+        if not solid.all():
+            # Black on nothing is a drawing too.
+            pixels = (pixels if pixels[solid].any() else np.full_like(pixels, 255)) * solid[
+                ..., None
+            ]
+        if (pixels[..., 1:] == pixels[..., :1]).all():
+            return Mask(pixels[..., 0].copy(), None, False, lossy)
+        return Mask(_pack(pixels), None, True, lossy)
 
 
-def regions(mask: Plane) -> Plane:
-    """Number the connected regions of `mask` from 0. Cells that meet at a corner are connected."""
-    steps = np.diff(mask.astype(np.int8), axis=1, prepend=0, append=0)
-    starts, ends = np.flatnonzero(steps > 0), np.flatnonzero(steps < 0)
-    pitch = steps.shape[1]
-    parent = list(range(len(starts)))
+def _pack(colours: Array) -> Array:
+    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
+    return np.asarray(red << 16 | green << 8 | blue)
 
-    def root(run: int) -> int:
-        while parent[run] != run:
-            parent[run] = parent[parent[run]]
-            run = parent[run]
-        return run
 
-    # Join each run of cells along a row to the runs that it touches in the row above.
-    firsts = np.searchsorted(ends, starts - pitch).tolist()
-    lasts = np.searchsorted(starts, ends - pitch, side="right").tolist()
-    for run, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
-        for above in range(first, last):
-            parent[root(above)] = root(run)
-    numbers = np.unique([root(run) for run in range(len(parent))], return_inverse=True)[1]
-    result = np.full(mask.shape, -1)
-    result[mask] = np.repeat(numbers, ends - starts)
-    return result
+def count_values(mask: Mask) -> tuple[Mask, Array]:
+    """The mask with only its distinct values, and how often each occurs."""
+    flat = mask.values.ravel()
+    # Masks are long runs of one value, so the runs are counted in place of the pixels.
+    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
+    values, which = np.unique(flat[starts], return_inverse=True)
+    return mask._replace(values=values), np.bincount(which, np.diff(starts, append=len(flat)))
+
+
+class Legend:
+    """The classes of a set of masks, from what `count_values` gave for each by its path."""
+
+    def __init__(self, counted: dict[str, tuple[Mask, Array]]) -> None:
+        masks = [mask for mask, _ in counted.values()]
+        shown = {
+            pair
+            for mask in masks
+            for pair in zip(mask.values.tolist(), mask.colours(mask.values).tolist(), strict=True)
+        }
+        greys = all(colour == (colour & 255) * 0x010101 for _, colour in shown)
+        # Files that were each given their own palette agree only in their colours.
+        agree = len(dict(shown)) == len(shown)
+        indexed = agree and all(mask.palette is not None for mask in masks)
+        plain = not any(mask.coloured or mask.palette is not None for mask in masks)
+        self._by = "value" if indexed or plain else "grey" if greys else "colour"
+        keys = np.concatenate([self._keys(mask) for mask in masks])
+        self._values, which = np.unique(keys, return_inverse=True)
+        counts = np.bincount(which, np.concatenate([count for _, count in counted.values()]))
+
+        self._smoothed = self._by != "colour" and _are_smoothed(self._values, counts)
+        if self._smoothed:
+            self._values = np.array([0, 255])
+        elif len(self._values) > (2 if any(mask.lossy for mask in masks) else MAX_CLASSES):
+            worst = max(counted, key=lambda path: len(counted[path][1]))
+            raise ValueError(
+                f"the masks hold {len(self._values):,} values, {len(counted[worst][1]):,} of them "
+                f"in {worst}: save them as PNG with one value for each class, without smoothing, "
+                "or give --task regression to learn them as images"
+            )
+        values = self._values.tolist()
+        self.classes: list[Any] = [f"#{v:06x}" for v in values] if self._by == "colour" else values
+        self.palette = None
+        if indexed and not self._smoothed:
+            self.palette = [f"#{dict(shown)[value]:06x}" for value in values]
+
+    def _keys(self, mask: Mask) -> Array:
+        if self._by == "value":
+            return mask.values
+        return mask.colours(mask.values) & (255 if self._by == "grey" else 0xFFFFFF)
+
+    def indices(self, mask: Mask) -> Array:
+        keys = self._keys(mask)
+        if self._smoothed:
+            return (keys > 127).view(np.uint8)
+        if keys.dtype == np.uint8:
+            return np.asarray(np.searchsorted(self._values, range(256)).astype(np.uint8)[keys])
+        return np.asarray(np.searchsorted(self._values, keys), np.uint8)
+
+
+def _are_smoothed(values: Array, counts: Array) -> bool:
+    """Whether these are black and white, blurred at the edges by JPEG or by resizing."""
+    extreme = counts[(values < 16) | (values >= 240)].sum() > 0.7 * counts.sum()
+    many_light = np.count_nonzero(values >= 200) >= 8 and values[-1] == 255
+    return bool(extreme and many_light and values[0] == 0)
+
+
+def mask_image(
+    indices: Array, classes: Sequence[Any], palette: Sequence[str] | None = None
+) -> Image.Image:
+    """A plane of indices into `classes`, as an image of the kind that the user's masks were."""
+    if all(isinstance(name, str) and re.fullmatch("#[0-9a-f]{6}", name) for name in classes):
+        colours = np.array([list(bytes.fromhex(name[1:])) for name in classes], np.uint8)
+        return Image.fromarray(colours[indices])
+    whole = all(isinstance(value, int | np.integer) for value in classes)
+    values = np.array(classes if whole else range(len(classes)))
+    if values.min() < 0 or values.max() > 65535:
+        raise ValueError(f"a PNG holds 0 to 65535, but the classes reach {np.abs(values).max()}")
+    image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[indices])
+    if palette:
+        table = dict(zip(classes, palette, strict=True))
+        image.putpalette(bytes.fromhex("".join(table.get(i, "#000000")[1:] for i in range(256))))
+    return image

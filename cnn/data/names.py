@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _SPLITS = {
@@ -13,7 +14,7 @@ _ROLES = {
     **dict.fromkeys(("images", "image", "imgs", "img", "x", "features"), "images"),
     **dict.fromkeys(("labels", "label", "lbls", "y", "targets", "target"), "labels"),
 }
-_FORMAT_WORD = re.compile(r"idx\d*|u?byte|short|int|float|double|gz|xz|csv|tsv|np[yz]|data|set")
+_FORMAT_WORD = re.compile(r"idx\d*|u?byte|short|int|float|double|gz|xz|csv|tsv|txt|np[yz]|data|set")
 _LITTER = {
     "__macosx",
     "__pycache__",
@@ -76,3 +77,14 @@ def _leads_back(entry: os.DirEntry[str]) -> bool:
         if os.path.samefile(path, entry):
             return True
     return False
+
+
+def printable(text: str) -> str:
+    """A name as one line of plain text, which cannot command a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """The first few of many names, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

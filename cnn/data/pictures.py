@@ -1,5 +1,6 @@
 """The rule by which an image file becomes a network's input, and how to tell it from the data."""
 
+import dataclasses
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -8,23 +9,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cnn.core.arrays import Array
-from cnn.models.specs import named_arguments
+from cnn.data.rows import spread_sample
 
 MAX_SIDE = 4096
+BACKDROPS = (255, 128, 64, 192)
+"""The greys that a set's transparent files may be shown on, in order of preference."""
 
-_SAMPLE_PIXELS = 200_000
-_CHOICES = {"mode": ("crop", "glyph"), "ink": ("dark", "light"), "centre": ("mass", "box")}
-_GLYPH_ONLY = ("box", "stroke", "centre")
+_CHOICES = {
+    "mode": ("stretch", "crop", "glyph", "native"),
+    "ink": ("dark", "light"),
+    "centre": ("mass", "box"),
+    "filter": ("bilinear", "bicubic"),
+    "profiles": (True, False),
+}
+_ONLY_FOR = {"box": "glyph", "stroke": "glyph", "centre": "glyph", "crop_share": "crop"}
 
 
 @dataclass(frozen=True)
 class Picture:
     """How to make an image of `shape` (channels, height, width) from a picture.
 
-    Mode `"crop"` resizes the short side and keeps the middle. Mode `"glyph"` finds one character
-    and redraws it as the training set's were: its long side is the share `box` of the image, its
-    strokes are the share `stroke` of that side, and the `centre` of its mass or box is in the
-    middle. `ink` says whether marks are dark on white or light on black. The defaults are MNIST's.
+    Mode `"stretch"` resizes the whole picture, with `filter`. `"crop"` resizes it to cover the
+    shape and keeps the middle, or the share `crop_share` of that. `"native"` keeps its size.
+    `"glyph"` finds one character and redraws it as the training set's were: its long side is the
+    share `box` of the image, its strokes are the share `stroke` of that side, and the `centre` of
+    its mass or box is in the middle. The defaults are MNIST's.
+
+    `ink` says whether marks are dark on white or light on black. Transparency shows the grey level
+    `backdrop`, or white; with `"ink"`, as always for glyphs, a drawing in any one colour is ink.
+    `profiles` says whether embedded colour profiles are applied.
     """
 
     mode: str = "glyph"
@@ -33,16 +46,28 @@ class Picture:
     box: float = 0.71
     stroke: float = 0.14
     centre: str = "mass"
+    filter: str = "bilinear"
+    crop_share: float = 1.0
+    backdrop: int | str | None = None
+    profiles: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise ValueError(f"picture: {name} must be {' or '.join(choices)}, got {value!r}")
-        for name in ("box", "stroke"):
+                listed = " or ".join(map(str, choices))
+                raise ValueError(f"picture: {name} must be {listed}, got {value!r}")
+        for name, least in (("box", 0.01), ("stroke", 0.01), ("crop_share", 0.25)):
             value = getattr(self, name)
-            if not isinstance(value, int | float) or not 0.01 <= value <= 1:
-                raise ValueError(f"picture: {name} must be a share from 0.01 to 1, got {value!r}")
-        if not _is_picture_shape(self.shape):
+            if not isinstance(value, int | float) or not least <= value <= 1:
+                raise ValueError(
+                    f"picture: {name} must be a share from {least} to 1, got {value!r}"
+                )
+        is_grey = type(self.backdrop) is int and 0 <= self.backdrop <= 255
+        if not is_grey and self.backdrop not in (None, "ink"):
+            raise ValueError(
+                f"picture: backdrop must be a grey from 0 to 255, or ink, got {self.backdrop!r}"
+            )
+        if not is_picture_shape(self.shape):
             raise ValueError(
                 "picture: shape must be [channels, height, width], with 1 or 3 channels and "
                 f"sides up to {MAX_SIDE}, got {self.shape!r}"
@@ -52,8 +77,10 @@ class Picture:
     def to_config(self) -> dict[str, Any]:
         """A plain value for YAML or JSON."""
         config = {"mode": self.mode, "shape": list(self.shape), "ink": self.ink}
-        if self.mode == "glyph":
-            config |= {name: getattr(self, name) for name in _GLYPH_ONLY}
+        for name, value in dataclasses.asdict(self).items():
+            of_glyphs = _ONLY_FOR.get(name) == "glyph"
+            if self.mode == "glyph" if of_glyphs else value != getattr(Picture, name):
+                config.setdefault(name, value)
         return config
 
     @classmethod
@@ -62,19 +89,22 @@ class Picture:
         if isinstance(value, str):
             value = {"mode": value}
         if not isinstance(value, dict):
-            raise ValueError(f"picture must be crop, glyph or a mapping, got {value!r}")
-        value = {
-            key: item.lower() if isinstance(item, str) else item
-            for key, item in named_arguments(cls, value).items()
+            raise ValueError(f"picture must be a mode such as glyph, or a mapping, got {value!r}")
+        fields = [field.name for field in dataclasses.fields(cls)]
+        given: dict[str, Any] = {
+            str(key).lower().replace("-", "_"): item.lower() if isinstance(item, str) else item
+            for key, item in value.items()
         }
-        if value.get("mode") != "crop":
-            return cls(**value)
-        if unused := [key for key in _GLYPH_ONLY if key in value]:
-            raise ValueError(f"picture: {unused[0]} is only for mode glyph: remove it")
-        return cls(**{"shape": (3, 64, 64), "ink": "dark", **value})
+        mode = given.get("mode", "glyph")
+        for key in given:
+            if key not in fields:
+                raise ValueError(f"picture has no key {key!r}: choose from {', '.join(fields)}")
+            if _ONLY_FOR.get(key, mode) != mode:
+                raise ValueError(f"picture: {key} is only for mode {_ONLY_FOR[key]}: remove it")
+        return cls(**given if mode == "glyph" else {"shape": (3, 64, 64), "ink": "dark", **given})
 
 
-def _is_picture_shape(shape: Any) -> bool:
+def is_picture_shape(shape: Any) -> bool:
     return (
         isinstance(shape, tuple | list)
         and len(shape) == 3
@@ -86,27 +116,33 @@ def _is_picture_shape(shape: Any) -> bool:
 def infer_picture(images: Array) -> Picture | None:
     """The rule that suits these NCHW training images, or None if they are not pictures."""
     shape = images.shape[1:]
-    if not len(images) or not _is_picture_shape(shape):
+    if not len(images) or not is_picture_shape(shape):
         return None
-    count = min(len(images), max(8, _SAMPLE_PIXELS // images[0].size))
-    sample = images[np.arange(count) * len(images) // count].astype(np.float32)
+    sample = spread_sample(images).astype(np.float32)
+    ground = _edges(sample)
+    backdrop = next((grey for grey in BACKDROPS[1:] if np.mean(ground == grey) > 0.6), None)
+    whole = Picture("stretch", shape, "dark", backdrop=backdrop)
     low, high = sample.min(), sample.max()
-    if shape[0] != 1 or not (np.isfinite([low, high]).all() and low < high):
-        return Picture("crop", shape, "dark")
+    if shape[0] != 1 or backdrop or not (np.isfinite([low, high]).all() and low < high):
+        return whole
     grey = (sample[:, 0] - low) / (high - low)
-    edge = np.concatenate([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]], axis=1)
-    if (edge < 0.1).mean() > 0.6:
-        ink = "light"
-    elif (edge > 0.9).mean() > 0.6:
-        ink, grey = "dark", 1 - grey
+    if (_edges(grey) < 0.1).mean() > 0.6:
+        whole = Picture("stretch", shape, "light", backdrop="ink")
+    elif (_edges(grey) > 0.9).mean() > 0.6:
+        grey = 1 - grey
     else:
-        return Picture("crop", shape, "dark")
+        return whole
     marks = grey > 0.4
     # Inside a stroke the ink is full, where an object on a plain backdrop has every shade.
     inside = marks[:, :-2, 1:-1] & marks[:, 2:, 1:-1] & marks[:, 1:-1, :-2] & marks[:, 1:-1, 2:]
     penned = np.count_nonzero(inside & (grey[:, 1:-1, 1:-1] > 0.75)) >= 0.75 * inside.sum()
     style = penned and _glyph_style(marks[marks.any(axis=(1, 2))])
-    return Picture("glyph", shape, ink, *style) if style else Picture("crop", shape, ink)
+    return Picture("glyph", shape, whole.ink, *style) if style else whole
+
+
+def _edges(images: Array) -> Array:
+    sides = images[..., 0, :], images[..., -1, :], images[..., 0], images[..., -1]
+    return np.concatenate(sides, axis=-1)
 
 
 def _glyph_style(marks: NDArray[np.bool_]) -> tuple[float, float, str] | None:

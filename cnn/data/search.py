@@ -90,12 +90,17 @@ def parts_with_file(path: str, format: str) -> Parts:
     return parts if len(splits) > 1 else {(None, role): part for (_, role), part in parts.items()}
 
 
-def parts_in_folder(folder: str, family: str | None = None) -> Parts:
-    """The one data set in or below `folder`; empty if there is none. `family` picks by name."""
+def parts_in_folder(folder: str, family: str | None = None, *, text: bool = False) -> Parts:
+    """The one data set in or below `folder`; empty if there is none. `family` picks by name.
+
+    With `text`, .txt files that name a split count as tables, as in the UCR archive.
+    """
     sets: dict[tuple[str, str], Parts] = {}
     for home in _homes(folder, _SEARCH_DEPTH if family is None else 0):
         for path, split in _data_files(home):
             format, name = _format_by_name(path), _family(path)
+            if text and path.lower().endswith(".txt") and names.parse(os.path.basename(path)).split:
+                format = "csv"
             if format and family in (None, name) and "submission" not in name:
                 key = (os.path.join(home, name), format)
                 sets[key] = parts_in_file(path, format, split) | sets.get(key, {})
@@ -104,7 +109,33 @@ def parts_in_folder(folder: str, family: str | None = None) -> Parts:
     if len(best) > 1:
         choices = ", ".join(name for name, _ in best[:8]) + ", …" * (len(best) > 8)
         raise ValueError(f"{folder} holds {len(best)} data sets: give one of {choices}")
-    return sets[best[0]] if best else {}
+    if not best:
+        return {}
+    parts, (name, format) = sets[best[0]], best[0]
+    # Names often differ only by a count, as in digits_train_100 and digits_test_10.
+    for split in {"validation", "test"} - {split for split, _ in parts}:
+        alike = [
+            others
+            for key, others in sets.items()
+            if {found for found, _ in others} == {split}
+            and (_without_numbers(key[0]), key[1]) == (_without_numbers(name), format)
+        ]
+        parts = parts | alike[0] if len(alike) == 1 else parts
+    return parts
+
+
+def _without_numbers(family: str) -> tuple[str, list[str]]:
+    home, name = os.path.split(family)
+    return home, [word for word in name.split("-") if not re.fullmatch(r"\d*k?", word)]
+
+
+def data_files(folder: str, depth: int) -> Iterator[str]:
+    """Every file that is named as data, in a folder and so many levels below it."""
+    subfolders, files = names.list_folder(folder)
+    yield from filter(_format_by_name, files)
+    for subfolder in subfolders if depth else ():
+        if os.access(subfolder, os.R_OK | os.X_OK):
+            yield from data_files(subfolder, depth - 1)
 
 
 def _rank(parts: Parts, name: str, format: str) -> tuple[int, ...]:

@@ -1,119 +1,103 @@
-"""CSV in the Kaggle style: an image in each row, with or without a label and a header."""
+"""Tables with a sample in each row: Kaggle's images, or the UCR archive's signals."""
 
 import contextlib
-import csv
-import io
 import itertools
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TextIO
 
 import numpy as np
 
 from cnn.core.arrays import Array
-from cnn.data.layout import flat_shape
+from cnn.data import csvfile
+from cnn.data.csvfile import Line, Row, number, title
+from cnn.data.levels import is_whole
 from cnn.data.names import natural_order
-from cnn.data.streams import MAX_BYTES, open_data
+from cnn.data.streams import MAX_BYTES
 
-MAX_LINE = 16 << 20
-"""The most characters in one row."""
-
-_PREVIEW_LINES = 30
 _BLOCK_CELLS = 1 << 20
-_LABEL_NAMES = ("label", "labels", "class", "target", "y", "digit", "category", "character")
-_INDEX_NAME = re.compile(
-    r"|unnamed: ?\d+|#|(image|row)?[ _]?(id|index|idx)|(file)?[ _]?(name|path)"
-)
-_NOT_A_VALUE = re.compile(r"n/?a|nan|<na>|null|none|#.+")
+_SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average|avg|count|min|max", re.IGNORECASE)
 
-Line = tuple[int, str]  # its number in the file, and its text
+Fits = Callable[[int], object]  # whether so many values make a sample
 
 
-class _Table(NamedTuple):
-    separator: str | None  # None stands for any white space
-    header: Line | None
+class Table(NamedTuple):
+    values: Array
+    labels: Array | None
+    notes: list[str]
+
+
+class _Body(NamedTuple):
+    separator: str | None
+    header: Row | None
     start: int  # the number of the first line of data
     width: int
 
     def lines(self, file: TextIO) -> Iterator[Line]:
         """The lines of data. Files that were joined end to end repeat their header."""
-        header = self.header[1] if self.header else None
-        return (line for line in _lines(file) if line[0] >= self.start and line[1] != header)
+        header = None
+        for line in csvfile.lines(file):
+            if self.header and line[0] == self.header.line:
+                header = line[1]
+            elif line[0] >= self.start and line[1] != header:
+                yield line
 
-    def cells(self, line: Line) -> list[str]:
-        cells = _split(line, self.separator)
-        if len(cells) < self.width or any(cells[self.width :]):
+    def cells(self, row: Row) -> list[str]:
+        if len(row.cells) < self.width or row.width > self.width:
             raise ValueError(
-                f"line {line[0]} ends at column {_width(cells)}, but the table has {self.width}: "
+                f"line {row.line} ends at column {row.width}, but the table has {self.width}: "
                 "the row is ragged or the file is cut short; mend or remove it"
             )
-        return cells[: self.width]
+        return row.cells[: self.width]
 
 
-def read_table(path: str) -> tuple[Array, Array | None]:
-    """A flat image for each row, and the rows' labels if there is a column of them."""
-    with (
-        open_data(path) as stream,
-        io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as file,  # type: ignore[type-var]
-    ):
-        table = _survey(list(itertools.islice(_lines(file), _PREVIEW_LINES)))
-        pixels, label = _choose_columns(table, file)
-        lines, blocks, labels, size = table.lines(file), [], [], 0
-        while block := list(itertools.islice(lines, max(1, _BLOCK_CELLS // table.width))):
-            values, texts = _read_block(table, block, pixels, label)
-            blocks.append(values)
+def read_table(path: str, fits: Fits | None, target: Sequence[str] = ()) -> Table:
+    """Each row's values, and its label if a column holds them.
+
+    Without `fits`, a sample may have any length, and so one column must be the label.
+    """
+    with csvfile.open_table(path) as file:
+        body = _survey(*csvfile.preview(file))
+        columns, label = _choose_columns(body, file, fits, target)
+        lines, parts, labels, size = body.lines(file), [], [], 0
+        while block := list(itertools.islice(lines, max(1, _BLOCK_CELLS // body.width))):
+            values, texts = _parse_tidy(body, block, columns, label) or _parse(
+                body, block, columns, label
+            )
+            small = values.size and values.min() >= 0 and 1 < values.max() <= 255
+            parts.append(values.astype(np.uint8) if small and is_whole(values) else values)
             labels += texts
-            if (size := size + values.nbytes) > MAX_BYTES:
+            if (size := size + parts[-1].nbytes) > MAX_BYTES:
                 raise ValueError(
                     f"by line {block[-1][0]} the table passes the limit of {MAX_BYTES >> 30} GiB: "
                     "save it as .npy, which is memory-mapped"
                 )
-        if label is None:
-            return np.concatenate(blocks), None
-        return np.concatenate(blocks), _read_labels(labels)
+        values, notes = np.concatenate(parts), list[str]()
+        while _ends_in_summary(values, [text for _, text in labels]):
+            notes.insert(0, f"{path}: {labels[-1][0]} sums up the others, and is left out")
+            values, labels = values[:-1], labels[:-1]
+        return Table(values, None if label is None else csvfile.read_column(labels), notes)
 
 
-def _lines(file: TextIO) -> Iterator[Line]:
-    """The lines that are not empty, from the start of the file."""
-    file.seek(0)
-    for number, text in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if "\0" in text:
-            raise ValueError(f"line {number} is not UTF-8 text: save the table as CSV UTF-8")
-        if len(text) > MAX_LINE:
-            raise ValueError(f"line {number} is over the limit of {MAX_LINE:,} characters")
-        if text.strip(',;|" \t\n\x1a\xa0'):
-            yield number, text.rstrip("\n").lstrip("\ufeff")
-
-
-def _split(line: Line, separator: str | None) -> list[str]:
-    number, text = line
-    if separator is None:
-        text, separator = " ".join(text.split()), " "
-    try:
-        return [
-            c.strip() for c in next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-        ]
-    except csv.Error as error:
-        raise ValueError(f"line {number} is not CSV ({error}): check its quotes") from None
-
-
-def _width(cells: list[str]) -> int:
-    """The number of cells up to the last that is not empty."""
-    return next((index for index in range(len(cells), 0, -1) if cells[index - 1]), 0)
-
-
-def _number(cell: str) -> float | None:
-    try:
-        return None if "_" in cell else float(cell.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return None
+def _ends_in_summary(values: Array, labels: list[str]) -> bool:
+    """Whether the last row is a spreadsheet's total or mean, by its name or by its values."""
+    if len(values) < 3:
+        return False
+    if labels[-1] not in labels[:-1] and _SUMMARY.fullmatch(labels[-1].rstrip(":")):
+        return True
+    if labels[-1] and labels[-1] in labels[:-1] and number(labels[-1]) is None:
+        return False
+    # The first rows already rule out nearly every table.
+    if values.min() >= 0 and (values[:-1][:100].sum(axis=0) > 1.001 * values[-1]).any():
+        return False
+    totals = values[:-1].sum(axis=0, dtype=np.float64)
+    return bool(np.count_nonzero(totals) > 2 and np.allclose(values[-1], totals, 1e-3, 0))
 
 
 def _is_data(cells: list[str]) -> bool:
     filled = [cell for cell in cells[:64] if cell]
-    numbers = sum(_number(cell) is not None for cell in filled)
+    numbers = sum(number(cell) is not None for cell in filled)
     return numbers >= 2 and 2 * numbers > len(filled)
 
 
@@ -126,66 +110,62 @@ def _counts_columns(cells: list[str]) -> bool:
     )
 
 
-def _survey(preview: list[Line]) -> _Table:
-    """Find the separator, the header and the first row of data, below any title."""
-    longest = max((text for _, text in preview), key=len, default="")
-    # The comma comes last because the other separators go with decimal commas.
-    separator = next((mark for mark in "\t;|," if longest.count(mark) >= 3), None)
-    if separator and separator != "," and "," in preview[-1][1] and separator not in preview[-1][1]:
-        separator = ","
-    if separator is None and preview and re.fullmatch(r"\S+,\S+", preview[0][1]) and " " in longest:
-        raise ValueError(
-            f"line {preview[0][0]} names columns, but the pixels below are parted by spaces within "
-            "one cell: give each pixel a column"
-        )
-    rows = [_split(line, separator) for line in preview]
-    first = next((index for index, cells in enumerate(rows) if _is_data(cells)), len(rows))
-    if first < len(rows) and _counts_columns(rows[first]):
+def _survey(separator: str | None, rows: list[Row]) -> _Body:
+    """Find the header and the first row of data, below any title."""
+    first = next((index for index, row in enumerate(rows) if _is_data(row.cells)), len(rows))
+    if first < len(rows) and _counts_columns(rows[first].cells):
         first += 1
     if first == len(rows):
         raise ValueError(
-            f"no row of numbers in its first {_PREVIEW_LINES} lines: "
-            "each row must hold one image's pixels, a value to a cell"
+            f"no row of numbers in its first {csvfile.PREVIEW_LINES} lines: give each pixel a "
+            "column, or name image files that are in the table's folder or below it"
         )
-    width = Counter(map(_width, rows[first:])).most_common(1)[0][0]
-    headers = [index for index in range(first) if 2 * _width(rows[index]) > max(width, 3)]
+    width = Counter(row.width for row in rows[first:]).most_common(1)[0][0]
+    headers = [row for row in rows[:first] if 2 * row.width > max(width, 3)]
     if not headers:
-        return _Table(separator, None, preview[first][0], width)
+        return _Body(separator, None, rows[first].line, width)
     # Of several header rows, take one that names the label, or else the last.
-    header = max(reversed(headers), key=lambda index: _label_column(rows[index]) is not None)
-    width = max(_width(rows[header]), min(width, len(rows[header])))  # its last name may be empty
-    return _Table(separator, preview[header], preview[first][0], width)
+    header = max(reversed(headers), key=lambda row: _titled(row, csvfile.LABEL_TITLES) is not None)
+    width = max(header.width, min(width, len(header.cells)))  # its last name may be empty
+    return _Body(separator, header, rows[first].line, width)
 
 
-def _label_column(header: list[str]) -> int | None:
-    titles = [title.lstrip("# ").lower() for title in header]
-    return next((titles.index(name) for name in _LABEL_NAMES if name in titles), None)
+def _titled(header: Row | None, wanted: Sequence[str]) -> int | None:
+    titles = [title(cell) for cell in header.cells] if header else []
+    return next((titles.index(title(name)) for name in wanted if title(name) in titles), None)
 
 
-def _choose_columns(table: _Table, file: TextIO) -> tuple[list[int], int | None]:
-    """The columns of the pixels, in order, and the column of the labels."""
-    columns, label = list(range(table.width)), None
-    if table.header:
-        columns, label = _columns_by_name(table.cells(table.header))
-    if label is None and not flat_shape(len(columns)):
-        if not table.header and flat_shape(len(columns) - 2):
-            # Perhaps pandas's index, then the label: only an index has no value twice.
-            index, _ = _outer_cells(table, file, columns)
-            columns = columns[1:] if len(set(index)) == len(index) else columns
-        if flat_shape(len(columns) - 1):
-            label = columns.pop(-1 if _labels_are_last(*_outer_cells(table, file, columns)) else 0)
-    if not flat_shape(len(columns)):
+def _choose_columns(
+    body: _Body, file: TextIO, fits: Fits | None, target: Sequence[str]
+) -> tuple[list[int], int | None]:
+    """The columns of the values, in order, and the column of the labels."""
+    label = _titled(body.header, target or csvfile.LABEL_TITLES)
+    if target and (label is None or len(target) > 1):
+        raise ValueError(f"--target must name one of its columns, not {', '.join(target)}")
+    columns = list(range(body.width))
+    if body.header:
+        columns, label = _columns_by_name(body.cells(body.header), label)
+    if label is None and len(columns) > 2 and not (fits and fits(len(columns))):
+        first, second, last = _cells_in(body, file, [*columns[:2], columns[-1]])
+        # Perhaps pandas's index, then the label: only an index has no value twice.
+        if not body.header and fits and fits(len(columns) - 2) and len(set(first)) == len(first):
+            columns, first = columns[1:], second
+        if not fits or fits(len(columns) - 1):
+            label = columns.pop(-1 if _labels_are_last(first, last) else 0)
+    if not columns or (fits and not fits(len(columns))):
         raise ValueError(
-            f"line {table.start} starts a table with {len(columns)} columns of pixels, which is no "
-            "square image, grey or colour: remove extra columns, or save other shapes as .npz"
+            f"line {body.start} starts a table with {len(columns)} columns of pixels, which is no "
+            "square image, grey or colour: for signals give --preset signals; otherwise remove "
+            "extra columns, or save other shapes as .npz"
         )
     return columns, label
 
 
-def _columns_by_name(header: list[str]) -> tuple[list[int], int | None]:
-    titles = [title.lstrip("# ").lower() for title in header]
-    label = _label_column(header)
-    columns = [i for i, name in enumerate(titles) if i != label and not _INDEX_NAME.fullmatch(name)]
+def _columns_by_name(header: list[str], label: int | None) -> tuple[list[int], int | None]:
+    titles = [title(cell) for cell in header]
+    columns = [
+        i for i, name in enumerate(titles) if i != label and not csvfile.INDEX_TITLE.fullmatch(name)
+    ]
     patterns = {column: re.sub(r"\d+", "0", titles[column]) for column in columns}
     usual = max(Counter(patterns.values()).items(), key=lambda item: item[1], default=("", 0))[0]
     pixels = [column for column in columns if patterns[column] == usual]
@@ -195,48 +175,40 @@ def _columns_by_name(header: list[str]) -> tuple[list[int], int | None]:
     if label is None and others:
         if len(others) > 1:
             choices = ", ".join(repr(header[column]) for column in others[:5])
-            raise ValueError(f"cannot tell which of {choices} is the label: name that column label")
+            raise ValueError(f"cannot tell which of {choices} is the label: give --target")
         label = others[0]
+    if "." in usual or usual.startswith("-"):  # times or wavelengths do not sort as names do
+        return pixels, label
     return sorted(pixels, key=lambda column: natural_order(titles[column])), label
 
 
-def _outer_cells(table: _Table, file: TextIO, columns: list[int]) -> tuple[list[str], list[str]]:
-    """Every row's cells in the first and the last of `columns`."""
-    firsts, lasts = [], []
-    for line in table.lines(file):
-        cells = line[1].split(table.separator)
-        if len(cells) != table.width or '"' in line[1]:
-            cells = table.cells(line)
-        firsts.append(cells[columns[0]].strip())
-        lasts.append(cells[columns[-1]].strip())
-    return firsts, lasts
+def _cells_in(body: _Body, file: TextIO, columns: list[int]) -> list[list[str]]:
+    """Every row's cells in each of a few columns."""
+    texts = (text for _, text in body.lines(file))
+    try:
+        cells = np.loadtxt(
+            texts, object, None, body.separator, usecols=columns, quotechar='"', ndmin=2
+        ).tolist()
+    except ValueError:
+        rows = csvfile.rows(body.lines(file), body.separator)
+        cells = [[found[column] for column in columns] for found in map(body.cells, rows)]
+    return [[cell.strip(' "') for cell in column] for column in zip(*cells, strict=True)]
 
 
 def _labels_are_last(firsts: list[str], lasts: list[str]) -> bool:
     """Labels come first, as on Kaggle, unless only the last column can be what they are."""
-    first, last = ({_number(cell) for cell in set(cells)} for cells in (firsts, lasts))
+    first, last = ({number(cell) for cell in set(cells)} for cells in (firsts, lasts))
     if None in first or None in last:
         return None not in first and "" not in lasts
-    numbered = 2 <= len(last) <= 100 and last <= set(range(2 * len(last) + 2))
-    return numbered and (len(first) == 1 or len(first) > 2 * len(last) + 8)
+    numbered = 2 <= len(last) <= 100 and last <= set(range(-1, 2 * len(last) + 2))
+    fractions = any(value and value % 1 for value in first)
+    return numbered and (fractions or len(first) == 1 or len(first) > 2 * len(last) + 8)
 
 
-def _read_block(
-    table: _Table, block: list[Line], pixels: list[int], label: int | None
-) -> tuple[Array, list[Line]]:
-    """The pixels of some lines, and their labels' text."""
-    values, texts = _parse_quickly(table, block, pixels, label) or _parse(
-        table, block, pixels, label
-    )
-    if values.min() >= 0 and 1 < values.max() <= 255 and (values == np.rint(values)).all():
-        values = values.astype(np.uint8)
-    return values, [(line[0], text) for line, text in zip(block, texts, strict=label is not None)]
-
-
-def _parse_quickly(
-    table: _Table, block: list[Line], pixels: list[int], label: int | None
-) -> tuple[Array, list[str]] | None:
-    """NumPy's parser, for tidy lines. None leaves the others, and the messages, to `_parse`."""
+def _parse_tidy(
+    body: _Body, block: list[Line], columns: list[int], label: int | None
+) -> tuple[Array, list[tuple[str, str]]] | None:
+    """NumPy's parser, which is fast. None leaves untidy lines, and the messages, to `_parse`."""
     texts: list[str] = []
 
     def keep(cell: str) -> int:
@@ -244,77 +216,38 @@ def _parse_quickly(
         return 0
 
     converters: dict[int | str, Callable[[str], int]] = {
-        column: keep if column == label else len for column in set(range(table.width)) - set(pixels)
+        column: keep if column == label else len for column in set(range(body.width)) - set(columns)
     }
     lines = [text for _, text in block]
     joined = "".join(lines).lower()
     whole = not any(mark in joined for mark in (".", "e-", "e+", "nan", "inf"))
+    dtype = np.int64 if whole else np.float32  # whole numbers parse ten times as fast
     with contextlib.suppress(ValueError):
-        values = np.loadtxt(
-            lines,
-            np.int64 if whole else np.float32,  # whole numbers parse ten times as fast
-            comments=None,
-            delimiter=table.separator,
-            converters=converters,
-            quotechar='"',
-            ndmin=2,
-        )
-        tidy = values.shape == (len(block), table.width) and not any('"' in text for text in texts)
+        values = np.loadtxt(lines, dtype, None, body.separator, converters, quotechar='"', ndmin=2)
+        tidy = values.shape == (len(block), body.width) and '"' not in "".join(texts)
         if tidy and np.isfinite(values).all():
-            return values.take(pixels, axis=1).astype(np.float32, copy=False), texts
+            places = [f"line {line}" for line, _ in block]
+            labels = list(zip(places, texts or [""] * len(block), strict=True))
+            return values.take(columns, axis=1).astype(np.float32, copy=False), labels
     return None
 
 
 def _parse(
-    table: _Table, block: list[Line], pixels: list[int], label: int | None
-) -> tuple[Array, list[str]]:
-    values, texts = np.empty((len(block), len(pixels)), np.float32), []
+    body: _Body, block: list[Line], columns: list[int], label: int | None
+) -> tuple[Array, list[tuple[str, str]]]:
+    values, labels = np.empty((len(block), len(columns)), np.float32), []
     known: dict[str, float] = {}
-    for row, line in enumerate(block):
-        cells = table.cells(line)
-        for column in pixels:
+    for index, row in enumerate(csvfile.rows(block, body.separator)):
+        cells = body.cells(row)
+        for column in columns:
             if (cell := cells[column]) not in known:
-                number = _number(cell)
-                if number is None or not abs(number) < 1e38:
+                value = number(cell)
+                if value is None or not abs(value) < 1e38:
                     raise ValueError(
-                        f"line {line[0]}, column {column + 1}: {cell[:40]!r} is not a pixel's "
-                        "value: every cell must hold a finite number"
+                        f"line {row.line}, column {column + 1}: {cell[:40]!r} is not a value: "
+                        "every cell must hold a finite number"
                     )
-                known[cell] = number
-        values[row] = [known[cells[column]] for column in pixels]
-        if label is not None:
-            texts.append(cells[label])
-    return values, texts
-
-
-def _read_labels(cells: list[Line]) -> Array:
-    """Whole numbers if every label is a number, otherwise names."""
-    texts = [unicodedata.normalize("NFC", text) for _, text in cells]
-    counts = Counter(texts)
-    numbers = {text: number for text in counts if (number := _number(text)) is not None}
-    mostly_numbers = 2 * sum(counts[text] for text in numbers) > len(texts)
-    spellings: dict[str, str] = {}
-    for text, count in counts.items():
-        plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-        problem = None
-        if not text or (mostly_numbers and _NOT_A_VALUE.fullmatch(plain)):
-            problem = "is missing: fill it in or remove the row"
-        elif len(text) > 200 or re.search("[\udc80-\udcff]", text):
-            problem = "is not UTF-8 text of up to 200 characters: save the table as CSV UTF-8"
-        elif text in numbers:
-            if len(numbers) == len(counts) and not (
-                numbers[text] % 1 == 0 and abs(numbers[text]) < 2**53
-            ):
-                problem = "must be a whole number or a name"
-        elif len(plain) > 1:  # A and a are two classes, and so are 9 and A
-            if mostly_numbers and count == 1:
-                problem = "is not a number, as the others are: mend it or remove the row"
-            elif spellings.setdefault(plain, text) != text:
-                problem = f"is also spelled {spellings[plain]!r}: use one spelling for a class"
-        if problem:
-            raise ValueError(
-                f"line {cells[texts.index(text)][0]}: the label {text[:40]!r} {problem}"
-            )
-    if len(numbers) < len(counts):
-        return np.array(texts)
-    return np.array([numbers[text] for text in texts], np.int64)
+                known[cell] = value
+        values[index] = [known[cells[column]] for column in columns]
+        labels.append((f"line {row.line}", "" if label is None else cells[label]))
+    return values[: len(labels)], labels

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.datafiles import assert_holds, samples
 
-from cnn.data import layout, load_dataset
+from cnn.data import load_dataset, rows
 
 X, Y = samples()
 X_TEST, Y_TEST = samples(6, seed=1)
@@ -84,7 +84,7 @@ def test_flat_colour_rows(tmp_path, axes):
 
 
 def test_a_large_conversion_goes_to_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "_MAX_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(rows, "MAX_BYTES_IN_MEMORY", 100)
     data = load_pair(tmp_path, X.astype(np.int32))
     assert isinstance(data.train.images, np.memmap)
     assert_holds(data, data.train, X, Y)
@@ -115,7 +115,7 @@ def test_image_size_resizes_arrays_too(tmp_path):
     [
         ({"a": X, "b": Y}, "x_train and y_train"),
         ({"x": X}, "has no labels"),
-        ({"x": X, "y": Y + 0.5}, "label 0 is 0.5"),
+        ({"x": X, "y": np.r_[0.5, Y[1:]]}, "label 0 is 0.5"),
         ({"x": X, "y": Y.astype(object)}, "'y': it holds pickled"),
         ({"x": X * 1j, "y": Y}, "complex"),
         ({"x": X[:0], "y": Y[:0]}, "no images"),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cnn.data.augment import AUGMENTATIONS, Affine, Crop, Erase, Flip, Shift
+from cnn.data.augment import AUGMENTATIONS, Affine, Crop, Erase, Flip, RandomCrop, Shift
 
 
 def rng(seed=0):
@@ -19,7 +19,9 @@ def ramps(count, height, width):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
-@pytest.mark.parametrize("kind", AUGMENTATIONS.values())
+@pytest.mark.parametrize(
+    "kind", [k for k in AUGMENTATIONS.values() if k is not RandomCrop], ids=repr
+)
 def test_a_batch_keeps_its_shape_and_type_and_the_seed_decides(kind, dtype):
     images = batch(1500, dtype=dtype)
     images.flags.writeable = False

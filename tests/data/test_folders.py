@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from support.datafiles import assert_holds, samples, write, write_image
@@ -75,16 +77,18 @@ def test_litter_is_ignored(tmp_path):
 
 
 @pytest.mark.parametrize(("image_size", "side"), [(None, 64), (16, 16)])
-def test_mixed_images_are_resized_on_the_short_side_and_cropped(tmp_path, image_size, side):
-    wide = np.zeros((100, 300, 3), np.uint8)
-    wide[:, 90:210] = (200, 40, 90)
+def test_mixed_images_are_resized_whole(tmp_path, image_size, side):
+    wide = np.zeros((90, 160, 3), np.uint8)
+    wide[:, :20] = (200, 40, 90)  # a centre crop would lose this
     write_image(tmp_path / "a" / "small.png", np.full((5, 5), 60, np.uint8))
     write_image(tmp_path / "b" / "wide.jpg", wide, quality=95)
     write_image(tmp_path / "b" / "deeper" / "no suffix", wide.swapaxes(0, 1), format="png")
     data = load_dataset(tmp_path, image_size=image_size)
-    assert data.picture == Picture("crop", (3, side, side), "dark")
-    colours = np.array([(60, 60, 60), (200, 40, 90), (200, 40, 90)])[..., None, None]
-    assert np.abs(data.train.images - colours).max() <= 6
+    assert data.picture == Picture("stretch", (3, side, side), "dark")
+    assert data.train.names == ["a/small.png", "b/wide.jpg", "b/deeper/no suffix"]
+    small, left, top = data.train.images.astype(int)
+    assert (small == 60).all() and left[:, :, side // 4 :].max() <= 6
+    assert np.abs(np.stack([left[:, :, 0].T, top[:, 0].T]) - (200, 40, 90)).max() <= 6
 
 
 def test_a_saved_rule_decides_the_shape(tmp_path):
@@ -105,14 +109,19 @@ def test_a_saved_rule_decides_the_shape(tmp_path):
         ("a.jpg", b"", "empty"),
         ("a.jpg", b"<html>Forbidden", "web page"),
         ("a.png", b"some words", "not an image"),
-        ("a.HEIC", b"\0\0\0\x18ftypheic", "convert it to JPEG"),
+        ("a.CR2", b"raw", "convert it to JPEG"),
     ],
 )
-def test_an_unreadable_image_is_named(tmp_path, name, content, cause):
-    write_classes(tmp_path)
+def test_an_unreadable_image_is_skipped_and_named(tmp_path, name, content, cause):
+    expected = write_classes(tmp_path)
     whole = (tmp_path / "cat" / "img9.PNG").read_bytes()
     write(tmp_path / "dog" / name, whole[:-40] if content is None else content)
-    with pytest.raises(ValueError, match=f"dog.{name}: .*{cause}"):
+    data = load_dataset(tmp_path)
+    assert_holds(data, data.train, *expected)
+    [note] = data.notes
+    assert re.search(f"dog.{name}: .*{cause}", note)
+    write(tmp_path / "cat" / "b.png", b"")
+    with pytest.raises(ValueError, match="2 of 6 images cannot be read"):
         load_dataset(tmp_path)
 
 

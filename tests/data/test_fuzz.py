@@ -9,10 +9,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support.datafiles import idx_bytes, samples
+from support.datafiles import idx_bytes, read_picture, samples
 
 from cnn.data import load_dataset
-from cnn.data.decoding import read_picture
 from cnn.data.pictures import Picture
 
 X, Y = samples(4, (3, 3))
@@ -82,9 +81,9 @@ def test_a_damaged_data_file(tmp_path, name, changes):
 def test_a_damaged_image(format, changes):
     content = saved(Image.fromarray(samples(1, (12, 9))[0][0]).save, format)
     try:
-        pixels = read_picture(mutate(content, changes), Picture(), "photo")
+        pixels = read_picture(mutate(content, changes), Picture())
     except ValueError as error:
-        assert str(error).startswith("photo: ")
+        assert str(error).startswith("input 0: ")
     else:
         assert pixels is None or pixels.shape == (1, 28, 28)
 
@@ -94,5 +93,5 @@ def test_a_damaged_image(format, changes):
 def test_any_marks_on_a_page_of_any_size(shape, seed):
     rng = np.random.default_rng(seed)
     page = np.where(rng.random(shape) < rng.random() ** 3, *rng.integers(0, 256, 2, np.uint8))
-    pixels = read_picture(Image.fromarray(page), Picture(), "page")
+    pixels = read_picture(Image.fromarray(page), Picture())
     assert pixels is None or (pixels.shape == (1, 28, 28) and pixels.any())

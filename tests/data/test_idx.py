@@ -48,7 +48,7 @@ def test_the_bundled_mnist_is_the_original(tmp_path, monkeypatch):
 def test_fashion_mnist_holds_photos_not_glyphs():
     data = load_dataset(FASHION)
     assert np.bincount(data.train.labels).tolist() == [6000] * 10
-    assert data.test.images.shape == (10000, 1, 28, 28) and data.picture.mode == "crop"
+    assert data.test.images.shape == (10000, 1, 28, 28) and data.picture.mode == "stretch"
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, lzma.compress])

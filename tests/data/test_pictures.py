@@ -4,12 +4,11 @@ import json
 import numpy as np
 import pytest
 from PIL import Image, ImageChops, ImageDraw, ImageOps
-from support.datafiles import samples
+from support.datafiles import read_picture, samples
 
 from benchmarks.photos import photograph
 from cnn.data import load_dataset
-from cnn.data.decoding import read_picture
-from cnn.data.masks import regions, spread
+from cnn.data.morphology import regions, spread
 from cnn.data.pictures import Picture, infer_picture
 
 GREY = samples(1, (6, 8))[0][0]
@@ -28,7 +27,7 @@ def encoded(image, format="PNG", **options):
 
 
 def read(source, picture=AS_IS):
-    return read_picture(source, picture, "picture")
+    return read_picture(source, picture)
 
 
 def likeness(first, second):
@@ -52,7 +51,7 @@ def test_other_images_are_not_taken_for_glyphs(digits):
     solid = np.pad(np.full((9, 1, 20, 20), 200), ((0, 0), (0, 0), (4, 4), (4, 4)))
     shaded = digits * np.linspace(0.4, 1, 2000)[:, None, None, None]
     for images in (moved, solid, shaded, samples(shape=(3, 8, 8))[0], np.zeros((4, 1, 8, 8))):
-        assert infer_picture(images).mode == "crop"
+        assert infer_picture(images).mode == "stretch"
     assert infer_picture(np.ones((4, 5, 8, 8))) is None
 
 
@@ -113,7 +112,8 @@ def test_a_drawing_on_transparency_is_ink(digits, colour):
     drawing = Image.new("RGB", (200, 200), colour)
     drawing.putalpha(enlarged(digits[0]))
     assert likeness(read(encoded(drawing), MNIST), digits[0]) > 0.9
-    for rule in (Picture("crop", (1, 28, 28), "dark"), Picture("crop", (3, 28, 28), "dark")):
+    for channels in (1, 3):
+        rule = Picture("crop", (channels, 28, 28), "dark", backdrop="ink")
         assert likeness(read(drawing, rule).min(axis=0), digits[0]) < -0.95
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.datafiles import assert_holds, samples, write
 
-from cnn.data import load_dataset, tables
+from cnn.data import csvfile, load_dataset, tables
 
 X, Y = samples(shape=(4, 4))
 X[:, 0, 0] = 0
@@ -108,7 +108,7 @@ def test_emnist_tables_are_transposed_too(tmp_path):
         (changed(3, 1, ""), "line 3: the label '' is missing"),
         (changed(3, 1, "#DIV/0!"), "line 3: .* is missing"),
         (changed(3, 1, "one"), "line 3: .* is not a number"),
-        (changed(3, 1, "1.5"), "line 3: .* whole number"),
+        (changed(3, 1, "1.5"), "label 1 is 1.5.* whole number"),
         (text([["cat", *X[0].flat], ["Cat", *X[1].flat]]), "line 2: .* also spelled 'cat'"),
         (text([["dög", *X[0].flat]]).encode("cp1252"), "line 1: .* UTF-8"),
         (text(KAGGLE).encode("utf-16"), "UTF-8"),
@@ -126,7 +126,7 @@ def test_a_bad_table_is_named_with_the_place_and_cause(tmp_path, content, cause)
 
 @pytest.mark.parametrize("limit", ["MAX_LINE", "MAX_BYTES"])
 def test_limits(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(tables, limit, 100)
+    monkeypatch.setattr(csvfile if limit == "MAX_LINE" else tables, limit, 100)
     with pytest.raises(ValueError, match="limit"):
         load(tmp_path, text(KAGGLE))
 

@@ -6,6 +6,9 @@ import struct
 import numpy as np
 from PIL import Image
 
+from cnn.data.inputs import read_inputs
+from cnn.data.rule import InputRule
+
 IDX_CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f8": 0x0E}
 
 
@@ -40,3 +43,16 @@ def assert_holds(data, split, images, labels):
     expected = images[:, None] if images.ndim == 3 else images
     np.testing.assert_array_equal(np.asarray(split.images), expected, strict=True)
     assert [data.classes[index] for index in split.labels] == list(labels)
+
+
+def seen(rule, inputs):
+    """What a network with this input rule gets for anything that `predict` takes, as floats."""
+    parts = [part.images for part in read_inputs(rule, inputs)]
+    return np.concatenate([part / 255 if part.dtype == np.uint8 else part for part in parts])
+
+
+def read_picture(source, picture):
+    """The CHW pixels that a picture rule makes of one file, or None for a blank page."""
+    rule = InputRule(picture.shape, picture)
+    [part] = read_inputs(rule, source)
+    return None if part.blank[0] else rule.to_pixels(part.images)[0]

@@ -1,0 +1,241 @@
+"""Images with tables that name them and give their labels."""
+
+import functools
+import itertools
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cnn.data import csvfile, names
+from cnn.data.columns import Entry, read_labels
+from cnn.data.csvfile import Row, title
+from cnn.data.decoding import has_image_suffix, images_in
+from cnn.data.image_sets import read_files
+from cnn.data.samples import Found, Request
+
+_DEPTH = 2
+_PIXEL_COLUMNS = 64  # so wide a table holds pixels, unless it names files with their suffixes
+_FILE_TITLE = re.compile(r"file|name|path|image|img|photo|picture|id\b")
+_SPLIT_TITLE = re.compile(r"(data)?[ _]?(split|set|subset|usage|partition|phase)")
+_LABELS_NAME = re.compile(r"label|class|annot|target|truth|train")
+_PART_NAME = re.compile(r"image|img|photo|picture|part|batch|folder|chunk|shard")
+
+
+class LabelTable(NamedTuple):
+    path: str
+    titles: list[str]  # of the columns beside the files' names
+    rows: list[tuple[int, str, list[str]]]  # line, file's name, other cells
+    images: "_Index"
+
+
+class _Index:
+    """The image files below a folder, by name, by stem, and by number, as spreadsheets keep it."""
+
+    def __init__(self, root: str) -> None:
+        self.root, self.paths = root, list(images_in(root))
+        folders = {os.path.dirname(path) for path in self.paths}
+        self._folder_names = {_parts(folder)[-1] for folder in folders}
+        self._splits = {_split_of_folder(folder.removeprefix(root)) for folder in folders}
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        for path in self.paths:
+            name = _parts(os.path.basename(path))[-1]
+            stem = os.path.splitext(name)[0]
+            for key in {name, stem}:
+                self._by_name[key].append(path)
+            if stem.isdigit():
+                self._by_name[f"/{stem.lstrip('0')}"].append(path)
+
+    def candidates(self, cell: str) -> list[str]:
+        name = _parts(cell)[-1]
+        by_number = f"/{name.lstrip('0')}" if name.isdigit() else ""
+        return self._by_name.get(name) or self._by_name.get(by_number, [])
+
+    def find(self, cell: str, table: str, split: str | None) -> str | None:
+        """Of files with that name: the one on the given path, or else in the table's split."""
+        wanted, home = _parts(cell)[-2::-1], os.path.dirname(table)
+
+        def closeness(path: str) -> tuple[int, ...]:
+            folders = _parts(path)[-2::-1]
+            shared = sum(itertools.takewhile(bool, map(str.__eq__, wanted, folders)))
+            beside = path.startswith(os.path.join(home, ""))
+            return shared, beside, _split_of(path, self.root) == split, cell in path
+
+        def is_elsewhere(path: str) -> bool:  # a namesake must not stand in for a missing file
+            if wanted and wanted[0] in self._folder_names:
+                return wanted[0] != _parts(path)[-2]
+            return split in self._splits - {None} and _split_of(path, self.root) not in (
+                None,
+                split,
+            )
+
+        found = [path for path in self.candidates(cell) if not is_elsewhere(path)]
+        if len(found) > 1:
+            found.sort(key=closeness, reverse=True)
+            if closeness(found[0]) == closeness(found[1]):
+                raise ValueError(
+                    f"{table}: {cell!r} could be {found[0]} or {found[1]}: give its path"
+                )
+        return found[0] if found else None
+
+
+def _parts(path: str) -> list[str]:
+    return re.split(r"[/\\]", unicodedata.normalize("NFC", path).casefold())
+
+
+def _split_of(path: str, root: str) -> str | None:
+    """The split that the folders between `root` and a file name."""
+    return _split_of_folder(os.path.dirname(path).removeprefix(root))
+
+
+@functools.lru_cache(maxsize=1024)
+def _split_of_folder(folder: str) -> str | None:
+    return next(filter(None, (names.parse(part).split for part in folder.split(os.sep))), None)
+
+
+def find_tables(source: str) -> list[LabelTable]:
+    """The tables that name images: `source` itself, or those in or below that folder."""
+    root = source if os.path.isdir(source) else os.path.dirname(source) or os.curdir
+    index, tables = None, []
+    for path in _tables_in(root, _DEPTH) if root == source else [source]:
+        try:
+            with csvfile.open_table(path) as file:
+                separator, start = csvfile.preview(file)
+                named = any(has_image_suffix(cell) for row in start for cell in row.cells[:8])
+                if not named and max((row.width for row in start), default=0) > _PIXEL_COLUMNS:
+                    continue
+                index = index or _Index(root)
+                rows = list(csvfile.rows(csvfile.lines(file), separator)) if index.paths else []
+        except ValueError:
+            if _LABELS_NAME.search(os.path.basename(path).lower()) and any(images_in(root)):
+                raise
+            continue
+        if table := _as_label_table(path, rows, index):
+            tables.append(table)
+    return tables
+
+
+def _tables_in(folder: str, depth: int) -> Iterator[str]:
+    subfolders, files = names.list_folder(folder)
+    for path in files:
+        name = os.path.basename(path).lower()
+        is_text = name.endswith(".txt") and (_LABELS_NAME.search(name) or names.parse(name).split)
+        if (is_text or re.search(r"\.[ct]sv(\.[gx]z)?$", name)) and "submission" not in name:
+            yield path
+    for subfolder in subfolders if depth else ():
+        if os.access(subfolder, os.R_OK | os.X_OK):
+            yield from _tables_in(subfolder, depth - 1)
+
+
+def _as_label_table(path: str, rows: list[Row], index: _Index) -> LabelTable | None:
+    width = max((row.width for row in rows), default=0)
+    rows = [Row(row.line, (row.cells + [""] * width)[:width]) for row in rows]
+    spread = rows[:: max(1, len(rows) // 200)]
+    found = [{r.cells[i] for r in spread if index.candidates(r.cells[i])} for i in range(width)]
+    # A column of row numbers may match files by chance, so one with suffixes comes first.
+    ranks = [(any(map(has_image_suffix, cells)), len(cells)) for cells in found]
+    if not ranks or max(ranks) < (False, 0.4 * len(spread)):
+        return None
+    column = ranks.index(max(ranks))
+    first = next(
+        place
+        for place, (_, cells) in enumerate(rows)
+        if index.candidates(cells[column]) or has_image_suffix(cells[column])
+    )
+    headers = [row for row in rows[:first] if 2 * sum(map(bool, row.cells)) > width]
+    header = max(
+        reversed(headers),
+        key=lambda row: bool(_FILE_TITLE.search(title(row.cells[column]))),
+        default=Row(0, [f"column {place + 1}" for place in range(width)]),
+    )
+    body = [row for row in rows if row.line > header.line and row.cells != header.cells]
+    body = [
+        row for row in body if row.cells[column] and (row.width > 1 or row.line >= rows[first].line)
+    ]
+    if ragged := next((row for row in body if row.width > header.width), None):
+        raise ValueError(
+            f"{path}: line {ragged.line} has more cells than the header: put quotes round a cell "
+            "that holds the separator, or name every column"
+        )
+    others = [place for place in range(header.width) if place != column]
+    return LabelTable(
+        path,
+        [header.cells[place] for place in others],
+        [(line, cells[column], [cells[place] for place in others]) for line, cells in body],
+        index,
+    )
+
+
+def outranks_folders(tables: list[LabelTable]) -> bool:
+    """Whether these tables are the labels, although the images lie in several folders."""
+    folders = {os.path.basename(os.path.dirname(path)) for path in tables[0].images.paths}
+    for table in tables:
+        columns = zip(*(cells for _, _, cells in table.rows), strict=True)
+        if any(set(column) == folders for column in columns):
+            return False
+    return all(_PART_NAME.search(name.lower()) for name in folders) or any(
+        _LABELS_NAME.search(name.lower())
+        for table in tables
+        if table.titles
+        for name in (os.path.basename(table.path), *table.titles)
+    )
+
+
+def read_label_tables(tables: list[LabelTable], request: Request) -> Found:
+    index, notes = tables[0].images, request.notes
+    entries: dict[str, list[Entry]] = defaultdict(list)
+    for table in tables:
+        missing = []
+        for split, path, name, entry in _entries(table):
+            if path is None:
+                missing.append(name)
+            elif entry.cells:
+                entries[split].append(entry)
+        if missing:
+            notes.append(f"{table.path} names {len(missing):,} missing: {names.some(missing, 20)}")
+        if not any(map(_is_label_title, table.titles)):
+            notes.append(f"{table.path} has no column of labels, and is passed over")
+    if "train" not in entries and len(entries) == 1:
+        entries = {"train": entries.popitem()[1]}
+    if "train" not in entries:
+        raise ValueError(f"{tables[0].path} labels no training images: add a column of labels")
+
+    task, classes, labels = read_labels(entries, request)
+    labelled = {path for by_path in labels.values() for path in by_path}
+    inside = os.path.join(index.root, "")
+    if rest := [path.removeprefix(inside) for path in index.paths if path not in labelled]:
+        notes.append(f"{len(rest):,} without a label, and left out: {names.some(rest, 20)}")
+    splits, rule = read_files({key: list(by) for key, by in labels.items()}, index.root, request)
+    for split, samples in splits.items():
+        values = np.array(list(labels[split].values()))[samples.labels]
+        splits[split] = samples._replace(labels=values)
+    return Found(splits, rule, task, classes)
+
+
+def _is_label_title(text: str) -> bool:
+    return not csvfile.INDEX_TITLE.fullmatch(title(text))
+
+
+def _entries(table: LabelTable) -> Iterator[tuple[str, str | None, str, Entry]]:
+    """Each row's split, its file if that exists, the name that it gave, and its cells."""
+    root = table.images.root
+    own = names.parse(os.path.basename(table.path)).split or _split_of(table.path, root)
+    by_column = [
+        place
+        for place, text in enumerate(table.titles)
+        if _SPLIT_TITLE.fullmatch(title(text))
+        and any(_split_of_folder(cells[place]) == "train" for _, _, cells in table.rows)
+    ][:1]
+    kept = [i for i, text in enumerate(table.titles) if _is_label_title(text) and [i] != by_column]
+    for line, name, cells in table.rows:
+        split = _split_of_folder(cells[by_column[0]]) if by_column else own
+        path = table.images.find(name, table.path, split)
+        place = f"{table.path}: line {line}"
+        if by_column and path and not split:
+            raise ValueError(f"{place}: {cells[by_column[0]]!r} is none of train, val and test")
+        entry = Entry(path or "", place, {table.titles[i]: cells[i] for i in kept})
+        yield split or (path and _split_of(path, root)) or "train", path, name, entry

@@ -1,0 +1,170 @@
+"""Folders of images beside folders of their masks, paired by name."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from cnn.core.arrays import Array
+from cnn.data import masks, names, rendering
+from cnn.data.decoding import UnreadableError, decode, images_in, read_each
+from cnn.data.image_sets import Tiling, account_for, read_files
+from cnn.data.pictures import Picture
+from cnn.data.rows import collect
+from cnn.data.samples import Found, Request
+
+WHOLE_SIDE, TILE_SIDE = 1024, 512
+"""Images of one size, up to the first, stay whole. Others are cut into tiles, up to the second."""
+
+_DEPTH = 3
+_WORDS = {
+    "images": re.compile(r"(jpeg)?images?|imgs?|inputs?"),
+    "masks": re.compile(r"masks?|labels?|annotations?|gt|seg|segmentations?|targets?|trimaps?"),
+}
+
+Pairs = dict[str, dict[str, str]]  # for each split, the masks by their images
+
+
+def _words(name: str) -> list[str]:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFC", name))
+    return re.findall(r"[^\W\d_]+|\d+", name.casefold())
+
+
+def _role(folder: str) -> str | None:
+    """What a folder holds, if its name is only that and a split: `masks`, `train_images`."""
+    words = [word for word in _words(os.path.basename(folder)) if not names.parse(word).split]
+    return next((role for role, word in _WORDS.items() if word.fullmatch("".join(words))), None)
+
+
+def _folders(folder: str, depth: int) -> Iterator[tuple[str, str]]:
+    for subfolder in names.list_folder(folder)[0]:
+        if role := _role(subfolder):
+            yield role, subfolder
+        elif depth > 1 and os.access(subfolder, os.R_OK | os.X_OK):
+            yield from _folders(subfolder, depth - 1)
+
+
+def find_pairs(root: str, notes: list[str]) -> Pairs:
+    """The pairs in and below a folder; none if it lacks either kind of folder."""
+    folders = list(_folders(root, _DEPTH))
+    if len({role for role, folder in folders if any(images_in(folder))}) < 2:
+        return {}
+    found: dict[tuple[str, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for role, folder in folders:
+        for path in images_in(folder):
+            found[_key(path.removeprefix(root))][role].append(path)
+    pairs: Pairs = defaultdict(dict)
+    alone: dict[str, list[str]] = defaultdict(list)
+    for (split, *_), paths in found.items():
+        if len(paths) == 1:
+            [(role, lone)] = paths.items()
+            alone[role] += lone
+        elif several := next((same for same in paths.values() if len(same) > 1), None):
+            raise ValueError(f"{several[0]} and {several[1]} pair with the same file: remove one")
+        else:
+            pairs[split][paths["images"][0]] = paths["masks"][0]
+    if not pairs:
+        raise ValueError(
+            f"no mask in {root} is named as an image is, such as {alone['masks'][0]} and "
+            f"{alone['images'][0]}: give each pair one name"
+        )
+    for role, lone in alone.items():
+        lacks = "a mask" if role == "images" else "an image"
+        notes.append(f"{len(lone):,} without {lacks}, and left out: {names.some(lone, 20)}")
+    if "train" not in pairs and len(pairs) > 1:
+        raise ValueError(f"{root} has no training images with masks: add train/")
+    return pairs if "train" in pairs else {"train": pairs.popitem()[1]}
+
+
+def _key(path: str) -> tuple[str, ...]:
+    """A file's split, and the words of its path that it shares with its partner."""
+    folder, name = os.path.split(path)
+    splits = [names.parse(word).split for word in _words(folder)]
+    words = [word for word in _words(folder) if not names.parse(word).split]
+    words += _words(os.path.splitext(name)[0])
+    shared = [word for word in words if not any(kind.fullmatch(word) for kind in _WORDS.values())]
+    return next(filter(None, splits), "train"), *(word for word in shared if word != "jpeg")
+
+
+def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
+    if request.image_size:
+        raise ValueError("images with masks keep their size: leave image_size out")
+    if request.task not in (None, "segmentation", "regression"):
+        raise ValueError(f"{root} holds images and masks, which --task {request.task} cannot use")
+    mask_of = {image: mask for split in pairs.values() for image, mask in split.items()}
+    as_images = request.task == "regression"
+    sizes, counted, errors = {}, {}, []
+
+    def survey(path: str) -> tuple[tuple[int, ...], tuple[masks.Mask, Array]]:
+        mask = masks.read_mask(path, fractions=as_images)
+        return mask.values.shape, masks.count_values(
+            mask._replace(values=mask.values[:1]) if as_images else mask
+        )
+
+    for image, result in zip(mask_of, read_each(survey, list(mask_of.values()), 4), strict=True):
+        if isinstance(result, UnreadableError):
+            errors.append(str(result))
+        else:
+            sizes[image], counted[mask_of[image]] = result
+    account_for(errors, len(mask_of), request.notes)
+    files = {
+        split: [image for image in images if image in sizes] for split, images in pairs.items()
+    }
+    if not files["train"]:
+        raise ValueError(f"no training mask can be read: {errors[0]}")
+    tile = _tile_size([sizes[image] for image in files["train"]])
+
+    def cut(path: str, values: Array) -> Array:
+        if values.shape[1:] != sizes[path]:
+            image, mask = ("×".join(map(str, size)) for size in (values.shape[1:], sizes[path]))
+            raise UnreadableError(f"{path} is {image}, but its mask is {mask}: give both one size")
+        return _tiles(values, tile)
+
+    count = sum(int(np.prod(-(-np.array(size) // tile))) for size in sizes.values())
+    splits, rule = read_files(files, root, request, Tiling(tile, count, cut))
+    read: Callable[[str], Array]
+    if as_images:
+        channels = 3 if any(m.coloured or m.palette is not None for m, _ in counted.values()) else 1
+        classes, palette, dtype = None, None, np.dtype[Any](np.float32)
+        shape: tuple[int, ...] = (channels, *tile)
+        read = lambda path: _read_target(path, channels)  # noqa: E731
+    else:
+        legend = masks.Legend(counted)
+        classes, palette, dtype, shape = legend.classes, legend.palette, np.dtype(np.uint8), tile
+        read = lambda path: legend.indices(masks.read_mask(path))  # noqa: E731
+    for split, samples in splits.items():
+        paths = [mask_of[files[split][place]] for place in np.unique(samples.labels)]
+        parts = (_tiles(read(path), tile) for path in paths)
+        labels = collect(parts, (len(samples.labels), *shape), dtype)
+        groups = samples.labels if len(paths) < len(labels) else None
+        splits[split] = samples._replace(labels=labels, groups=groups)
+    return Found(splits, rule, request.task or "segmentation", classes, palette)
+
+
+def _read_target(path: str, channels: int) -> Array:
+    """An image to be learnt, in the values of its file."""
+    picture = Picture("native", (channels, 1, 1), "dark")
+    return np.asarray(rendering.render(decode(path, picture, path)[0], picture))
+
+
+def _tile_size(sizes: list[tuple[int, ...]]) -> tuple[int, int]:
+    """Nearly all images hold a whole tile."""
+    height, width = np.quantile(sizes, 0.1, axis=0, method="lower").tolist()
+    side = WHOLE_SIDE if len(set(sizes)) == 1 and max(height, width) <= WHOLE_SIDE else TILE_SIDE
+    return min(height, side), min(width, side)
+
+
+def _tiles(values: Array, tile: tuple[int, int]) -> Array:
+    """Tiles that cover the last two axes, overlapping evenly. A smaller image is mirrored out."""
+    short = [(0, max(0, side - size)) for side, size in zip(tile, values.shape[-2:], strict=True)]
+    if np.any(short):
+        values = np.pad(values, [(0, 0)] * (values.ndim - 2) + short, "symmetric")
+    tops, lefts = (
+        np.linspace(0, size - side, -(-size // side)).astype(int).tolist()
+        for side, size in zip(tile, values.shape[-2:], strict=True)
+    )
+    return np.stack([values[..., y : y + tile[0], x : x + tile[1]] for y in tops for x in lefts])
