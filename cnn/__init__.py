@@ -15,7 +15,16 @@ from cnn.models.sequential import Sequential
 from cnn.nn import *  # noqa: F403
 from cnn.nn.functions import tensors
 from cnn.nn.functions.tensors import *  # noqa: F403
-from cnn.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, Loss, MSELoss
+from cnn.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    L1Loss,
+    Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
 from cnn.nn.optim import SGD, Adam, AdamW
 
 if TYPE_CHECKING:
@@ -49,9 +58,9 @@ _ON_USE = {
 }
 
 __all__ = [
-    "SGD", "Adam", "AdamW", "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "Loss", "MSELoss",
-    "Module", "Parameter", "Sequential", "Tensor", "TraceError", "functional", "get_num_threads",
-    "set_num_threads",
+    "SGD", "Adam", "AdamW", "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "L1Loss", "Loss",
+    "MSELoss", "Module", "NLLLoss", "Parameter", "Sequential", "SmoothL1Loss", "Tensor",
+    "TraceError", "functional", "get_num_threads", "set_num_threads",
 ]  # fmt: skip
 __all__ += nn.__all__
 __all__ += [name for names in _ON_USE.values() for name in names]

@@ -84,6 +84,10 @@ cdef class Tensor:
         self.memory, self.data, self.count = memory, <char*>&memory[0], count
         self.local, self.thread_step = thread_step > 0, thread_step
 
+    def alias(self, Tensor base not None):
+        """Use the memory of `base`, which is bound and has samples of the same size."""
+        self.bind(base.memory, base.count, base.thread_step)
+
 
 cdef class Op:
     """A kernel bound to its tensors. The attributes tell the scheduler how it may be split.

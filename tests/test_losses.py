@@ -11,30 +11,43 @@ from support.table import BATCHES, CHANNELS, any_shape
 import cnn
 
 REDUCTIONS = st.sampled_from(["mean", "sum"])
+POINTWISE = [cnn.MSELoss, cnn.L1Loss, cnn.SmoothL1Loss, cnn.BCELoss, cnn.BCEWithLogitsLoss]
+PIXELS = st.sampled_from([(), (), (1,), (5,), (4, 4), (7, 9), (50, 47)])
 
 
 @st.composite
 def classifications(draw):
-    rng, batch, classes = np.random.default_rng(0), draw(BATCHES), draw(CHANNELS)
-    loss = cnn.CrossEntropyLoss(
-        rng.uniform(0.1, 3, classes) if draw(st.booleans()) else None,
-        ignore_index=draw(st.sampled_from([-100, 0])),
-        reduction=draw(REDUCTIONS),
-        label_smoothing=draw(st.sampled_from([0.1, 0, 1])),
-    )
-    labels = rng.integers(classes, size=batch)
-    labels[1::3] = loss.ignore_index if draw(st.booleans()) else labels[1::3]
+    rng, classes, pixels = np.random.default_rng(0), draw(CHANNELS), draw(PIXELS)
+    batch = min(draw(BATCHES), 2 + 20_000 // (classes * math.prod(pixels)))
+    kind = draw(st.sampled_from(["labels", "soft", "log-probabilities"]))
+    options = {
+        "weight": rng.uniform(0.1, 3, classes) if draw(st.booleans()) else None,
+        "ignore_index": -100 if kind == "soft" else draw(st.sampled_from([-100, 0, 255])),
+        "reduction": draw(REDUCTIONS),
+    }
+    output = 3 * rng.standard_normal((batch, classes, *pixels), np.float32)
+    if kind == "log-probabilities":
+        loss = cnn.NLLLoss(**options)
+    else:
+        loss = cnn.CrossEntropyLoss(**options, label_smoothing=draw(st.sampled_from([0.1, 0, 1])))
+    if kind == "soft":
+        return loss, output, rng.random(output.shape) / classes
+    labels = rng.integers(classes, size=(batch, *pixels))
+    if draw(st.booleans()):
+        labels.flat[1::3] = loss.ignore_index
     assume((labels != loss.ignore_index).any())
-    return loss, 3 * rng.standard_normal((batch, classes), np.float32), labels
+    return loss, output, labels
 
 
 @st.composite
 def regressions(draw):
     rng, shape = np.random.default_rng(0), (draw(st.integers(1, 9)), *any_shape(draw))
-    kind = draw(st.sampled_from([cnn.MSELoss, cnn.BCELoss, cnn.BCEWithLogitsLoss]))
+    kind = draw(st.sampled_from(POINTWISE))
     names = {cnn.BCELoss: ["weight"], cnn.BCEWithLogitsLoss: ["weight", "pos_weight"]}.get(kind, [])
     count = shape[1] if len(shape) == 2 else 1
     weights = {name: rng.uniform(0.1, 3, count) for name in names if draw(st.booleans())}
+    if kind is cnn.SmoothL1Loss:
+        weights["beta"] = draw(st.sampled_from([1, 0, 4.5]))
     low, high = (0.01, 0.99) if kind is cnn.BCELoss else (-9, 9)
     output = rng.uniform(low, high, shape).astype(np.float32)
     return kind(**weights, reduction=draw(REDUCTIONS)), output, rng.random(shape, np.float32)
@@ -44,7 +57,7 @@ def in_pytorch(torch, loss, output, target):
     from support import twin
 
     output = torch.tensor(output, dtype=torch.float64, requires_grad=True)
-    target = torch.tensor(target, dtype=torch.int64 if loss.takes_labels else torch.float64)
+    target = torch.tensor(target if target.dtype.kind == "i" else target.astype(np.float64))
     value = twin.loss_of(loss)(output, target)
     value.backward()
     return value.item(), output.grad.numpy()
@@ -60,7 +73,7 @@ def test_loss_and_gradient_match_the_reference(family, kernel_set, data, how):
     loss, output, target = data.draw(family())
     with split(*how):
         value, dy = loss(output, target)
-    expected, gradient = reference.evaluate(loss, output, target.astype(np.float64))
+    expected, gradient = reference.evaluate(loss, output, target)
     assert type(value) is float and dy.dtype == np.float32
     assert value == pytest.approx(expected, rel=1e-5, abs=1e-6)
     assert_close(dy, gradient, floor=0.02 if loss.takes_labels else 0)
@@ -70,7 +83,7 @@ def test_loss_and_gradient_match_the_reference(family, kernel_set, data, how):
 @given(data=st.data())
 def test_the_reference_matches_pytorch(torch, family, data):
     loss, output, target = data.draw(family())
-    ours = reference.evaluate(loss, output, target.astype(np.float64))
+    ours = reference.evaluate(loss, output, target)
     for mine, theirs in zip(ours, in_pytorch(torch, loss, output, target), strict=True):
         np.testing.assert_allclose(mine, theirs, 1e-9, 1e-12)
 
@@ -113,7 +126,8 @@ INF, NAN = math.inf, math.nan
 )
 def test_edge_values_agree_with_pytorch(torch, kernel_set, loss, output, target):
     output = np.float32(output)
-    value, dy = loss(output, np.array(target, int if loss.takes_labels else float))
+    target = np.array(target, int if loss.takes_labels else float)
+    value, dy = loss(output, target)
     expected, gradient = in_pytorch(torch, loss, output, target)
     assert_close(value, expected)
     assert_close(dy, gradient)
@@ -125,9 +139,11 @@ def test_labels_may_have_any_integer_type_and_stride(dtype):
     assert ENTROPY(logits, labels)[0] == ENTROPY(logits, [2, 1])[0]
 
 
-def test_uint8_targets_are_pixels_only_as_images():
-    assert cnn.MSELoss()(np.zeros((1, 1)), np.uint8([[255]]))[0] == 255**2
-    assert cnn.MSELoss()(np.zeros((1, 1, 1, 1)), np.uint8([[[[255]]]]))[0] == 1
+@pytest.mark.parametrize("loss", [cnn.MSELoss(), cnn.L1Loss(), cnn.BCEWithLogitsLoss()], ids=repr)
+@pytest.mark.parametrize("shape", [(2, 3), (2, 1, 3, 3)])
+def test_uint8_targets_are_taken_at_their_value(loss, shape):
+    output, mask = np.full(shape, 0.5), np.ones(shape, np.uint8)
+    assert loss(output, mask)[0] == loss(output, mask.astype(float))[0]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +155,11 @@ def test_uint8_targets_are_pixels_only_as_images():
         (ENTROPY, np.zeros((2, 3)), [[0], [1]], ValueError, r"shape \(2,\), not \(2, 1\)"),
         (ENTROPY, np.zeros((2, 3)), [0], ValueError, r"shape \(2,\), not \(1,\)"),
         (ENTROPY, np.zeros((0, 3)), [0], ValueError, "empty batch"),
-        (ENTROPY, np.zeros((2, 3, 4)), [0, 1], ValueError, r"\(N, classes\)"),
+        (ENTROPY, np.zeros((2, 3, 4)), [0, 1], ValueError, r"\(2, 4\), not \(2,\)"),
+        (ENTROPY, np.zeros(2), [0, 1], ValueError, r"\(N, classes, ...\)"),
+        (ENTROPY, np.zeros((1, 2, 2)), [[0, 2]], ValueError, "label 2 is out of range"),
+        (ENTROPY, np.zeros((2, 3)), np.zeros((2, 4)), ValueError, r"\(2, 3\), not \(2, 4\)"),
+        (cnn.NLLLoss(), np.zeros((2, 3)), np.zeros((2, 3)), TypeError, "integer type"),
         (cnn.CrossEntropyLoss([1, 2]), np.zeros((1, 3)), [0], ValueError, "2 entries for 3"),
         (cnn.MSELoss(), np.zeros((2, 1)), np.zeros(2), ValueError, r"\(2, 1\), not \(2,\)"),
         (cnn.MSELoss(), np.zeros(1), ["a"], TypeError, "must be numbers"),

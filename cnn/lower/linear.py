@@ -3,7 +3,7 @@
 from cnn.graph.node import Node
 from cnn.lower.conv.geometry import Walk
 from cnn.lower.conv.passes import pack_transposed
-from cnn.lower.movement import flatten
+from cnn.lower.rearrange import flatten
 from cnn.plan.builder import Plan, Value
 
 

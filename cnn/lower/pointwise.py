@@ -1,43 +1,80 @@
-"""Functions of one value at a time, and sums."""
+"""Activations and arithmetic, as formulas. The plan joins neighbours into one pass over memory."""
+
+import math
+from collections.abc import Callable
+from functools import partial
 
 from cnn.graph.node import Node
+from cnn.graph.shapes import BINARY, UNARY
+from cnn.lower.broadcast import apply, constant, expand, reduce
+from cnn.lower.rearrange import with_gradients
 from cnn.plan.builder import Plan, Value
 
-FROM_OUTPUT = ("relu", "sigmoid", "tanh")  # their derivatives are found from y, not x
+Rule = Callable[[Value], Value]
 
 
-def activation(plan: Plan, node: Node, x: Value) -> Value:
-    if node.op == "hardtanh" and node.arguments != {"low": 0, "high": 6}:
-        raise NotImplementedError("hardtanh")
-    kind = getattr(plan.kernels, "RELU6" if node.op == "hardtanh" else node.op.upper())
-    slope = node.arguments.get("slope", 0)
-    y = plan.pointwise(kind, x, x, "", slope=slope)
-    kept = y if node.op in FROM_OUTPUT else x
-
-    def add_backward(dy: Value) -> None:
-        plan.send(x, plan.pointwise(kind, kept, dy, "dx", backward=True, slope=slope))
-
-    plan.on_backward(y, add_backward)
-    return y
+def activation_of(plan: Plan, node: Node) -> tuple[int, float, float]:
+    """The function and arguments that activations.pxd takes, for any unary node but a power."""
+    p, q, *_ = *(node.arguments[name] for name in UNARY[node.op]), 0, 0
+    return getattr(plan.kernels, node.op.upper()), p, q
 
 
-def add(plan: Plan, node: Node, a: Value, b: Value) -> Value:
-    if a.shape != b.shape:
-        raise NotImplementedError("broadcasting")
-    relu = bool(node.fused_one("relu"))
-    y = plan.pointwise(plan.kernels.ADD_RELU if relu else plan.kernels.ADD, a, b, "")
-
-    def add_backward(dy: Value) -> None:
-        plan.send(a, dy)
-        plan.send(b, dy)
-
-    plan.on_backward(y, add_backward, relu=relu)
-    return y
+def lower_unary(plan: Plan, node: Node, x: Value) -> Value:
+    if node.op == "pow":
+        return _power(plan, x, node.arguments["exponent"])
+    function, *arguments = activation_of(plan, node)
+    y = plan.pointwise(node.op, x, arguments=arguments)
+    kept = y if plan.kernels.follows_from_output(function) else x
+    gradient = partial(plan.pointwise, f"{node.op}_gradient", kept, arguments=arguments)
+    return with_gradients(plan, y, (x, gradient))
 
 
-LOWERINGS = {
-    **dict.fromkeys(
-        (*FROM_OUTPUT, "leaky_relu", "hardtanh", "silu", "gelu", "gelu_tanh"), activation
-    ),
-    "add": add,
-}
+def _power(plan: Plan, x: Value, exponent: float) -> Value:
+    def power(n: float) -> Value:
+        if n in (1, 2, 3, 4):
+            return apply(plan, "mul", x, 1 if n == 1 else x if n == 2 else power(n - 1))
+        if n == 0:
+            return expand(plan, constant(plan, 1, len(x.shape)), x.shape)
+        if root := {0.5: "sqrt", -0.5: "rsqrt"}.get(n):
+            return plan.pointwise(root, x)
+        return plan.pointwise("pow", x, arguments=[n, {0: 1, 1: -1}.get(n % 2, math.nan)])
+
+    def gradient(dy: Value) -> Value:
+        scaled = plan.pointwise("scale_by", dy, arguments=[exponent])
+        return apply(plan, "mul", scaled, power(exponent - 1)) if exponent else scaled
+
+    return with_gradients(plan, power(exponent), (x, gradient))
+
+
+def lower_binary(plan: Plan, node: Node, a: Value, b: Value) -> Value:
+    f = partial(apply, plan)
+    y = f(node.op, a, b)
+    along: dict[str, tuple[Rule, Rule]] = {
+        "add": (lambda dy: dy, lambda dy: dy),
+        "sub": (lambda dy: dy, lambda dy: f("neg", dy)),
+        "mul": (lambda dy: f("mul", dy, b), lambda dy: f("mul", dy, a)),
+        "div": (lambda dy: f("div", dy, b), lambda dy: f("neg", f("mul", dy, f("div", y, b)))),
+        "maximum": (
+            lambda dy: f("mul", dy, f("maximum_slope", a, b)),
+            lambda dy: f("mul", dy, f("maximum_slope", b, a)),
+        ),
+        "minimum": (
+            lambda dy: f("mul", dy, f("maximum_slope", b, a)),
+            lambda dy: f("mul", dy, f("maximum_slope", a, b)),
+        ),
+        "prelu": (
+            lambda dy: f("mul", dy, f("prelu_slope", a, b)),
+            lambda dy: f("mul", dy, f("minimum", a, 0)),
+        ),
+    }
+    along_a, along_b = along[node.op]
+    with_gradients(
+        plan,
+        y,
+        (a, lambda dy: reduce(plan, along_a(dy), a.shape)),
+        (b, lambda dy: reduce(plan, along_b(dy), b.shape)),
+    )
+    return lower_unary(plan, node.fused[0], y) if node.fused else y
+
+
+LOWERINGS = dict.fromkeys(UNARY, lower_unary) | dict.fromkeys(BINARY, lower_binary)

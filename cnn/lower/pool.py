@@ -6,6 +6,7 @@ import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.graph.node import Node
+from cnn.graph.shapes import POOLS
 from cnn.graph.windows import halves, reach
 from cnn.plan.builder import Plan, Value
 
@@ -66,4 +67,4 @@ class Halving:
         self.unpool = cache(partial(_unpool, plan, node, self.winners, "unpool"))
 
 
-LOWERINGS = dict.fromkeys(("max_pool", "avg_pool", "adaptive_avg_pool"), pool)
+LOWERINGS = dict.fromkeys(POOLS, pool)

@@ -1,20 +1,20 @@
-"""Softmax, across the channels."""
+"""Softmax and its logarithm, across the channels."""
 
 from cnn.graph.node import Node
+from cnn.lower.rearrange import with_gradients
 from cnn.plan.builder import Plan, Value
 
 
-def softmax(plan: Plan, node: Node, x: Value) -> Value:
-    y = plan.value(x.shape, x.needs_gradient)
-    plan.add(plan.kernels.SoftmaxForward(x, y))
+def lower_softmax(plan: Plan, node: Node, x: Value) -> Value:
+    y, logarithm = plan.value(x.shape), node.op == "log_softmax"
+    plan.add(plan.kernels.SoftmaxForward(x, y, logarithm))
 
-    def add_backward(dy: Value) -> None:
+    def gradient(dy: Value) -> Value:
         dx = plan.value(x.shape)
-        plan.add(plan.kernels.SoftmaxBackward(y, dy, dx), "dx")
-        plan.send(x, dx)
+        plan.add(plan.kernels.SoftmaxBackward(y, dy, dx, logarithm))
+        return dx
 
-    plan.on_backward(y, add_backward)
-    return y
+    return with_gradients(plan, y, (x, gradient))
 
 
-LOWERINGS = {"softmax": softmax}
+LOWERINGS = dict.fromkeys(("softmax", "log_softmax"), lower_softmax)

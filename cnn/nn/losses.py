@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from cnn.core import runtime
 from cnn.core.arguments import Shape, choice, number, numbers, whole_number
-from cnn.core.arrays import FLOAT32, Array, as_batch, as_port
-from cnn.nn.numpy_bridge import fill
+from cnn.core.arrays import FLOAT32, Array, as_batch, as_port, fill
+from cnn.lower.losses import Outputs, add_cross_entropy, add_pointwise_loss
+from cnn.lower.rearrange import reshape
 from cnn.plan.builder import Plan, Value
-from cnn.plan.runner import PlanCache
+from cnn.plan.cache import PlanCache
 
 TARGET_PORT = 1
 Weights = Sequence[float] | Array | float | None
@@ -24,7 +25,7 @@ class Meter(NamedTuple):
 
     dy: Value
     prepare: Callable[[ArrayLike], Array]  # checks a batch's targets, and returns their port
-    totals: Array  # after a run: the loss, and how many samples were classified right
+    totals: Array  # after a run: the loss, and how many samples or pixels were classified right
 
 
 class Loss:
@@ -49,7 +50,7 @@ class Loss:
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.config().items())
         return f"{type(self).__name__}({arguments})"
 
-    def _lower(self, plan: Plan, y: Value) -> Meter:
+    def _lower(self, plan: Plan, y: Value, port: int = TARGET_PORT) -> Meter:
         dy, totals, dtype, held = plan.value(y.shape), np.zeros(2), plan.dtype, [np.empty(0)]
 
         def prepare(target: ArrayLike) -> Array:
@@ -72,10 +73,11 @@ class Loss:
 class _Session:
     """A compiled loss on its own."""
 
-    def __init__(self, loss: Loss, shape: Shape) -> None:
+    def __init__(self, loss: "CompiledLoss", shape: Shape) -> None:
         plan = Plan(runtime.kernels_for(), FLOAT32, shape[0], training=True)
-        self.meter = loss._lower(plan, plan.read(plan.value(shape[1:]), 0))
-        plan.write(self.meter.dy, 2)
+        rows = plan.read(plan.value((math.prod(shape[1:]),)), 0, shape[1:])
+        self.meter = loss._lower_rows(plan, Outputs(rows, shape[1:], TARGET_PORT))
+        plan.write(self.meter.dy, 2, shape[1:])
         (self.program,) = plan.compile(plan.take_steps())
         self.bytes = plan.bytes
 
@@ -113,28 +115,93 @@ class CompiledLoss(Loss):
         self._idle.append(cache)
         return loss, dy
 
-    def _add(
-        self, plan: Plan, y: Value, kernel: Any, *arguments: Any
-    ) -> tuple[Value, Array, Array]:
-        """Adds the kernel. Returns dy, the scale to set before each run, and the totals."""
-        dy, scale, results = plan.value(y.shape), np.ones(1), np.zeros((plan.batch, 2))
-        weights, totals = _per_channel("weight", self.weight, y), np.zeros(2)
+    def _lower(self, plan: Plan, y: Value, port: int = TARGET_PORT) -> Meter:
         plan.name = type(self).__name__
-        plan.add(kernel(*arguments, y, dy, scale, results, weights))
-        plan.add_last(plan.kernels.LossTotal(scale, results, totals), "")
-        return dy, scale, totals
+        rows = y if len(y.shape) == 1 else reshape(plan, y, (math.prod(y.shape),))
+        meter = self._lower_rows(plan, Outputs(rows, y.shape, port))
+        return meter if rows is y else meter._replace(dy=reshape(plan, meter.dy, y.shape))
+
+    def _lower_rows(self, plan: Plan, y: Outputs) -> Meter:
+        raise NotImplementedError
+
+    def _values(self, target: ArrayLike, shape: Shape) -> Array:
+        """Targets that must be numbers, shaped like the output."""
+        values, name = np.asarray(target), type(self).__name__
+        if values.dtype.kind not in "fiub":
+            raise TypeError(f"{name}'s targets must be numbers, not {values.dtype}")
+        if values.shape != shape:
+            raise ValueError(f"{name} needs targets of shape {shape}, not {values.shape}")
+        return values.astype(FLOAT32, copy=False)
 
 
-def _per_channel(name: str, weights: tuple[float, ...] | None, y: Value) -> Array:
-    if weights is not None and len(weights) not in (1, y.channels):
-        raise ValueError(f"{name} has {len(weights)} entries, but the output has {y.channels}")
-    return np.full(y.channels, weights or 1, np.float64)
-
-
-class CrossEntropyLoss(CompiledLoss):
-    """Softmax and negative log-likelihood, of logits (N, classes) and class indices (N,)."""
+class ClassLoss(CompiledLoss):
+    """Compares scores (N, classes, ...) with a class for each sample or pixel."""
 
     takes_labels = True
+    _takes_logits: ClassVar[bool]
+    label_smoothing = 0.0
+
+    def __init__(self, weight: Weights, ignore_index: int, reduction: str) -> None:
+        super().__init__(weight, reduction)
+        self.ignore_index = whole_number("ignore_index", ignore_index, -(2**31))
+
+    def _lower_rows(self, plan: Plan, y: Outputs) -> Meter:
+        name, batch = type(self).__name__, plan.batch
+        if not y.shape:
+            raise ValueError(f"{name} takes scores of shape (N, classes, ...), not ({batch},)")
+        classes, shape = y.shape[0], (batch, *y.shape[1:])
+        if self.weight is not None and len(self.weight) != classes:
+            raise ValueError(f"weight has {len(self.weight)} entries for {classes} classes")
+        weights, soft = np.full(classes, self.weight or 1, np.float64), np.zeros(1, np.intp)
+        dy, scale, totals = add_cross_entropy(
+            plan, y, weights, self.label_smoothing, self.ignore_index, soft, self._takes_logits
+        )
+
+        def prepare(target: ArrayLike) -> Array:
+            given = np.asarray(target)
+            if given.dtype.kind == "f" and self._takes_logits and given.ndim > len(shape):
+                soft[0], total = True, float(math.prod(shape))
+                given = np.ascontiguousarray(self._values(given, (batch, *y.shape)))
+            else:
+                soft[0], given = False, _as_labels(given, shape)
+                total = self._total_weight(given.reshape(-1), weights)
+            if self.reduction == "mean":
+                scale[0] = 1 / total if total else math.nan
+            return given.reshape(batch, -1)
+
+        return Meter(dy, prepare, totals)
+
+    def _total_weight(self, labels: Array, weights: Array) -> float:
+        """That of the labels which count. It also checks their range."""
+        classes, ignored, count = len(weights), self.ignore_index, len(labels)
+        unsigned = labels.view(np.uint64)  # negative labels are then the largest of all
+        if 0 <= ignored < classes or unsigned[unsigned.argmax()] >= classes:
+            counted = labels != ignored
+            if (wrong := counted & (unsigned >= classes)).any():
+                raise ValueError(
+                    f"label {labels[wrong][0]} is out of range: with {classes} outputs, labels run "
+                    f"from 0 to {classes - 1}"
+                )
+            count = int(np.count_nonzero(counted))
+            labels = labels if self.weight is None else labels[counted]
+        return count if self.weight is None else float(weights[labels].sum())
+
+
+def _as_labels(labels: Array, shape: Shape) -> Array:
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"labels must be class indices of an integer type, not {labels.dtype}")
+    if labels.shape != shape:
+        raise ValueError(f"{shape[0]} samples need labels of shape {shape}, not {labels.shape}")
+    return np.require(labels, np.int64, "CA") if labels.ndim > 1 else labels.astype(np.int64)
+
+
+class CrossEntropyLoss(ClassLoss):
+    """Softmax and negative log-likelihood, of logits (N, classes, ...).
+
+    The targets are class indices (N, ...), or probabilities shaped like the logits.
+    """
+
+    _takes_logits = True
 
     def __init__(
         self,
@@ -144,47 +211,19 @@ class CrossEntropyLoss(CompiledLoss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> None:
-        super().__init__(weight, reduction)
-        self.ignore_index = whole_number("ignore_index", ignore_index, -(2**31))
+        super().__init__(weight, ignore_index, reduction)
         self.label_smoothing = number("label_smoothing", label_smoothing, 0, 1)
 
-    def _lower(self, plan: Plan, y: Value) -> Meter:
-        if len(y.shape) != 1:
-            raise ValueError(
-                f"CrossEntropyLoss takes logits of shape (N, classes), not {(plan.batch, *y.shape)}"
-            )
-        if self.weight is not None and len(self.weight) != y.channels:
-            raise ValueError(f"weight has {len(self.weight)} entries for {y.channels} classes")
-        arguments = TARGET_PORT, self.label_smoothing, self.ignore_index
-        dy, scale, totals = self._add(plan, y, plan.kernels.CrossEntropy, *arguments)
-        batch, classes, ignored = plan.batch, y.channels, self.ignore_index
-        weights = None if self.weight is None else np.array(self.weight)
 
-        def prepare(target: ArrayLike) -> Array:
-            labels = counted = _as_labels(target, batch)
-            # As unsigned numbers, negative labels are the largest of all.
-            if 0 <= ignored < classes or not 0 <= labels[labels.view(np.uint64).argmax()] < classes:
-                counted = labels[labels != ignored]
-                if (wrong := counted[(counted < 0) | (counted >= classes)]).size:
-                    raise ValueError(
-                        f"label {wrong[0]} is out of range: with {classes} outputs, labels run "
-                        f"from 0 to {classes - 1}"
-                    )
-            if self.reduction == "mean":
-                total = len(counted) if weights is None else weights[counted].sum()
-                scale[0] = 1 / total if total else math.nan
-            return labels
+class NLLLoss(ClassLoss):
+    """Negative log-likelihood, of log-probabilities (N, classes, ...) and indices (N, ...)."""
 
-        return Meter(dy, prepare, totals)
+    _takes_logits = False
 
-
-def _as_labels(target: ArrayLike, batch: int) -> Array:
-    labels = np.asarray(target)
-    if labels.dtype.kind not in "iu":
-        raise TypeError(f"labels must be class indices of an integer type, not {labels.dtype}")
-    if labels.shape != (batch,):
-        raise ValueError(f"{batch} samples need labels of shape ({batch},), not {labels.shape}")
-    return labels.astype(np.int64)
+    def __init__(
+        self, weight: Weights = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(weight, ignore_index, reduction)
 
 
 class PointwiseLoss(CompiledLoss):
@@ -192,32 +231,32 @@ class PointwiseLoss(CompiledLoss):
 
     _kind: ClassVar[str]  # a constant of loss.pyx
     pos_weight: tuple[float, ...] | None = None
+    beta: float | None = None
 
-    def _lower(self, plan: Plan, y: Value) -> Meter:
-        name, shape, kind = type(self).__name__, (plan.batch, *y.shape), self._kind
-        arguments = (
-            getattr(plan.kernels, kind),
-            plan.read(plan.value(y.shape), TARGET_PORT),
-            _per_channel("pos_weight", self.pos_weight, y),
-        )
-        if len(y.shape) > 1 and max(len(self.weight or ()), len(self.pos_weight or ())) > 1:
-            raise ValueError(f"{name} takes a weight for each output only for (N, outputs)")
-        dy, scale, totals = self._add(plan, y, plan.kernels.PointwiseLoss, *arguments)
+    def _lower_rows(self, plan: Plan, y: Outputs) -> Meter:
+        shape = (plan.batch, *y.shape)
+        weights, settings = (self._per_output(name, y.shape) for name in ("weight", "pos_weight"))
+        settings = settings if self.beta is None else (self.beta,)
+        dy, scale, totals = add_pointwise_loss(plan, y, self._kind, weights, settings)
         scale[0] = 1 / math.prod(shape) if self.reduction == "mean" else 1
 
         def prepare(target: ArrayLike) -> Array:
-            values = np.asarray(target)
-            if values.dtype.kind not in "fiub":
-                raise TypeError(f"{name}'s targets must be numbers, not {values.dtype}")
-            if values.shape != shape:
-                raise ValueError(f"{name} needs targets of shape {shape}, not {values.shape}")
-            if values.dtype != np.uint8 or values.ndim < 4:  # only images of uint8 are pixels
-                values = values.astype(FLOAT32, copy=False)
-                if kind == "BINARY_ENTROPY":
-                    _check_probabilities(values, "targets")
+            values = self._values(target, shape)
+            if self._kind == "BINARY_ENTROPY":
+                _check_probabilities(values, "targets")
             return as_port(values, FLOAT32)
 
         return Meter(dy, prepare, totals)
+
+    def _per_output(self, name: str, shape: Shape) -> tuple[float, ...]:
+        weights, outputs = getattr(self, name) or (1.0,), (*shape, 1)[0]
+        if len(weights) not in (1, outputs):
+            raise ValueError(f"{name} has {len(weights)} entries, but the output has {outputs}")
+        if len(weights) > 1 and len(shape) > 1:
+            raise ValueError(
+                f"{type(self).__name__} takes a weight for each output only for (N, outputs)"
+            )
+        return weights
 
 
 def _check_probabilities(values: Array, what: str) -> None:
@@ -237,6 +276,25 @@ class MSELoss(PointwiseLoss):
         super().__init__(None, reduction)
 
 
+class L1Loss(PointwiseLoss):
+    """The mean absolute error."""
+
+    _kind, beta = "SMOOTH_L1", 0.0
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__(None, reduction)
+
+
+class SmoothL1Loss(PointwiseLoss):
+    """error² / (2 beta) within `beta` of the target, and |error| - beta / 2 beyond."""
+
+    _kind = "SMOOTH_L1"
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(None, reduction)
+        self.beta = number("beta", beta)
+
+
 class BCELoss(PointwiseLoss):
     """Binary cross-entropy of probabilities."""
 
@@ -245,10 +303,12 @@ class BCELoss(PointwiseLoss):
     def __init__(self, weight: Weights = None, *, reduction: str = "mean") -> None:
         super().__init__(weight, reduction)
 
-    def _lower(self, plan: Plan, y: Value) -> Meter:
-        dtype = plan.dtype
-        plan.add_python(lambda samples: _check_probabilities(y.view(samples, dtype), "outputs"), y)
-        return super()._lower(plan, y)
+    def _lower_rows(self, plan: Plan, y: Outputs) -> Meter:
+        rows, dtype = y.rows, plan.dtype
+        plan.add_python(
+            lambda count: _check_probabilities(rows.view(count, dtype), "outputs"), rows
+        )
+        return super()._lower_rows(plan, y)
 
 
 class BCEWithLogitsLoss(PointwiseLoss):

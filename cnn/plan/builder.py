@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,10 @@ from cnn.core.arguments import Shape
 from cnn.core.arrays import Array, allocate
 from cnn.core.parameter import Parameter
 from cnn.plan import memory
+from cnn.plan.formulas import Formula
+from cnn.plan.fusion import Copy, Fusion
 from cnn.plan.packing import Packing, packings
+from cnn.plan.rearranging import View, Window
 from cnn.plan.schedule import Step, schedule
 from cnn_ext.engine import MAX_PIECES, Op, Program, PythonOp, Tensor
 
@@ -29,6 +32,13 @@ class Value(Tensor):
         channels, height, *rest = (*shape, 1, 1)
         super().__init__(batch, channels, height, math.prod(rest), -(-channels // lanes) * lanes)
         self.shape, self.needs_gradient = shape, needs_gradient
+        self.source_view: View | None = None  # if it only rearranges other values
+        self.base: Tensor | None = None  # if it even lies as one of them does, in the same memory
+        self.fills_lanes = False  # its one channel is in every lane
+
+    def window(self, lanes: int) -> Window:
+        """Where a pointwise pass reads it: in its source, if that can be done."""
+        return (self.source_view and self.source_view.window(lanes)) or Window.whole(self, lanes)
 
     def view(self, samples: int, dtype: np.dtype[Any]) -> Array:
         """The first `samples` as an NCHW array, for Python code between two stages."""
@@ -47,12 +57,13 @@ class Plan:
         self.padded = True  # whether channels are padded to whole vectors
         self.planar = False  # whether a sample is (1, channels, pixels), for a lone batch norm
         self.name = ""  # of the layer being added, for the profile
-        self.learned: dict[Parameter, list[Array]] = {}  # a gradient for each use of each
+        self.learned: dict[Parameter, None] = {}  # those that get a gradient
         self.changed: list[Parameter] = []  # those that running the plan writes
         self.setup = [Step([]), Step([])]  # what depends on the weights alone: tables, then packing
         self.packings: dict[Packing, None] = {}  # the same, where other plans share it
         self.steps: list[Step] = []
-        self.last = [Step([]), Step([])]  # what ends the backward pass: gradients, then unpacking
+        # What ends the backward pass: gradients, their unpacking, the sums for shared weights.
+        self.last = [Step([]), Step([]), Step([])]
         self.bytes = 0
         self._tape: list[tuple[str, Value, Callable[[Value], None]]] = []
         self._transferred: list[Value] = []
@@ -94,9 +105,13 @@ class Plan:
 
     def gradient_of(self, parameter: Parameter) -> Array:
         """An array to overwrite. Those of a weight that is used twice are added up at the end."""
-        uses = self.learned.setdefault(parameter, [])
-        uses.append(parameter.zeros() if uses else parameter.gradient)
-        return uses[-1]
+        if parameter not in self.learned:
+            self.learned[parameter] = None
+            return parameter.gradient
+        other = parameter.zeros()
+        add = self.kernels.Accumulate(parameter.gradient.reshape(-1), other.reshape(-1))
+        self.last[2].ops.append(self.named(add, "shared weight"))
+        return other
 
     def learns(self, parameter: Parameter | None) -> bool:
         return self.training and parameter is not None and parameter.trainable
@@ -133,17 +148,28 @@ class Plan:
         self._transferred.append(value)
 
     def pointwise(
-        self, kind: int, a: Value, b: Value, what: str, *, backward: bool = False, slope: float = 0
+        self, function: str, *operands: Value, arguments: Sequence[float] = (), what: str = ""
     ) -> Value:
-        out = self.value(a.shape, not backward and (a.needs_gradient or b.needs_gradient))
-        self.add(self.kernels.Pointwise(kind, backward, a, b, out, slope), what)
-        return out
+        """A function of one or two values of one shape. `compile` joins neighbours."""
+        y, windows = self.value(operands[0].shape), [x.window(self.lanes) for x in operands]
+        self.add(Formula(function, windows, arguments, y.window(self.lanes), y), what)
+        return y
+
+    def rearranged(self, view: View, shape: Shape | None = None) -> Value:
+        """`view` as a new value. It is copied only if it must be. `shape` tells () from (1,)."""
+        y = self.value(view.shape if shape is None else shape)
+        y.source_view, window = view, view.window(self.lanes)
+        if window and window.is_all_of(y, self.lanes):
+            y.base = window.source
+        else:
+            self.add(Copy(view, y))
+        return y
 
     def on_backward(self, y: Value, rule: Callable[[Value], None], *, relu: bool = False) -> None:
         """`rule(dy)` will add the backward pass of what made `y`, behind its fused `relu`."""
 
         def behind_relu(dy: Value) -> None:
-            rule(self.pointwise(self.kernels.RELU, y, dy, "ReLU dx", backward=True))
+            rule(self.pointwise("relu_gradient", y, dy, what="ReLU dx"))
 
         if y.needs_gradient:
             self._tape.append((self.name, y, behind_relu if relu else rule))
@@ -166,8 +192,15 @@ class Plan:
         """Hands `x` a gradient. A value that is used twice gets the sum."""
         if x.needs_gradient:
             if x in self._gradients:
-                dx = self.pointwise(self.kernels.ADD, self._gradients[x], dx, "add dx")
+                dx = self._sum(self._gradients[x], dx)
             self._gradients[x] = dx
+
+    def _sum(self, a: Value, b: Value) -> Value:
+        """The gradients of slices that do not overlap only need putting side by side."""
+        both = a.source_view and b.source_view and a.source_view.plus(b.source_view)
+        if both and len(both.parts) < self.kernels.MAX_SOURCES:
+            return self.rearranged(both, a.shape)
+        return self.pointwise("add", a, b, what="add")
 
     def add_backward(self, inputs: Iterable[Value] = ()) -> list[Value | None]:
         """Adds the rules in reverse order. Returns the gradient that each of `inputs` was sent."""
@@ -179,20 +212,18 @@ class Plan:
 
     def take_steps(self) -> list[Step]:
         """All that was added since the last call."""
-        self.name = "shared weights"
         steps = [*self.steps, *self.last]
-        for total, *others in self.learned.values():
-            for other in others:
-                add = PythonOp(lambda _, a=total, b=other: np.add(a, b, out=a), ())
-                steps.append(Step([self.named(add, "")]))
-        self.steps, self.last = [], [Step([]), Step([])]
+        self.steps, self.last = [], [Step([]) for _ in self.last]
         return steps
 
     def compile(self, *sections: list[Step]) -> list[Program]:
         """One program for each section. They share memory, and must run in order."""
-        staged = [schedule(steps, self.batch) for steps in sections]
+        fusion = Fusion(self.kernels, self.dtype, sections)
+        staged = [schedule(steps, self.batch) for steps in fusion.sections()]
         for value, count in Counter(self._transferred).items():
-            value.borrowable = count == 1 and memory.can_borrow(value, staged)
+            value.borrowable = (
+                count == 1 and value not in fusion.pinned and memory.can_borrow(value, staged)
+            )
         threads = min(runtime.max_threads, MAX_PIECES)
         self.bytes = memory.bind_tensors(staged, self.dtype.itemsize, threads)
         return [Program(stages, self.batch, threads) for stages in staged]

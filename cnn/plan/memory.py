@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnn.core.arrays import CACHE_LINE, Array, allocate
+from cnn.plan.rearranging import owner
 from cnn.plan.schedule import Stage
 from cnn_ext.engine import PythonOp, Tensor
 
@@ -27,7 +28,11 @@ def bind_tensors(sections: list[list[Stage]], itemsize: int, threads: int) -> in
         # One line more lets kernels read past the end, and staggers tensors in the cache.
         need.size = (-(-need.count * need.tensor.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE
     shared, local = ([need for need in needs if need.local is kind] for kind in (False, True))
-    return place(shared, 1) + place(local, threads)
+    taken = place(shared, 1) + place(local, threads)
+    for tensor in {t for stages in sections for s in stages for op in s.ops for t in op.tensors}:
+        if (base := owner(tensor)) is not tensor:
+            tensor.alias(base)
+    return taken
 
 
 def can_borrow(tensor: Tensor, sections: list[list[Stage]]) -> bool:
@@ -59,7 +64,7 @@ def _find_needs(sections: list[list[Stage]]) -> list[Need]:
             if op.sums is not None:
                 needs[op.sums] = Need(op.sums, stage.groups * stage.parts, False, index, index)
             for tensor in op.tensors:
-                uses.setdefault(tensor, []).append((section, index, moment))
+                uses.setdefault(owner(tensor), []).append((section, index, moment))
     for tensor, used in uses.items():
         (first_section, first, born), (last_section, last, died) = used[0], used[-1]
         if tensor in needs:

@@ -45,12 +45,10 @@ cdef class Dropout(Op):
     cdef Tensor source, target
     cdef const int64_t[::1] key
     cdef real threshold, scale
-    cdef bint whole_channels
 
-    def __init__(self, Tensor source, Tensor target, const int64_t[::1] key, double p,
-                 bint whole_channels):
+    def __init__(self, Tensor source, Tensor target, const int64_t[::1] key, double p):
         self.source, self.target, self.tensors = source, target, (source, target)
-        self.key, self.whole_channels = key, whole_channels
+        self.key = key
         self.threshold, self.scale = <real>(p * (1 << 24)), <real>(1 / (1 - p) if p < 1 else 0)
         self.cost, self.max_parts = 6.0 * source.count * source.size / LANES, source.height
 
@@ -59,7 +57,7 @@ cdef class Dropout(Op):
         cdef const real* source = at(self.source, job)
         cdef real* target = at(self.target, job)
         cdef Index pitch = self.source.pitch, n, pixel, v, i
-        cdef Index places = 0 if self.whole_channels else self.source.channels
+        cdef Index places = self.source.channels
         cdef vec threshold = splat(self.threshold), scale = splat(self.scale), draws
         cdef uint64_t key
         for n in range(job.count):

@@ -1,9 +1,11 @@
 # Elementary functions of a vector, to within a few units of rounding.
 
-from libc.math cimport M_LN2, M_LOG2E, M_SQRT1_2, erfc
+from libc.math cimport INFINITY, M_LN2, M_LOG2E, M_SQRT1_2, erfc
 
+from cnn_ext.engine cimport Index
 from cnn_ext.vectors.simd cimport (
-    LANES, less, load, magnitude, power_of_two, real, splat, store, vec, vfma, vselect,
+    LANES, count_from, either_nan, equal, interleave, less, load, magnitude, mask, nan_where,
+    power_of_two, real, splat, store, to_reals, vec, vfma, vmax, vselect,
 )
 
 
@@ -36,10 +38,15 @@ cdef inline vec sigmoid(vec x) noexcept nogil:
     return vselect(less(x, splat(0)), small, splat(1)) / (splat(1) + small)
 
 
-cdef inline vec tanh(vec x) noexcept nogil:
+cdef inline vec expm1_of_negative(vec x) noexcept nogil:
+    """exp(x) - 1, without cancelling."""
     cdef vec scale
-    cdef vec p = exp_parts(magnitude(x) * splat(-2), &scale)
-    cdef vec below_one = vfma(scale, p, scale - splat(1))  # exp(-2|x|) - 1, without cancelling
+    cdef vec p = exp_parts(x, &scale)
+    return vfma(scale, p, scale - splat(1))
+
+
+cdef inline vec tanh(vec x) noexcept nogil:
+    cdef vec below_one = expm1_of_negative(magnitude(x) * splat(-2))
     cdef vec negative = below_one / (below_one + splat(2))
     return vselect(less(x, splat(0)), negative, -negative)
 
@@ -64,3 +71,57 @@ cdef inline vec normal_cdf(vec x, vec bell_of_x) noexcept nogil:
                 splat(0.254829592))
     tail = tail * t * splat(0.5) * bell_of_x
     return vselect(less(x, splat(0)), tail, splat(1) - tail)
+
+
+cdef inline vec exp(vec x) noexcept nogil:
+    """The square of exp(x / 2), whose power of two is in range wherever the result is."""
+    cdef vec root = exp_of_negative(clamp(x * splat(0.5), splat(-INFINITY),
+                                          splat(80 if sizeof(real) == 4 else 700)))
+    return root * root
+
+
+cdef inline vec log(vec x) noexcept nogil:
+    """With x = 2^k m, m near 1 and s = (m - 1) / (m + 1): k ln 2 + 2 (s + s³/3 + s⁵/5 + ...)."""
+    cdef bint single = sizeof(real) == 4
+    cdef int mantissa_bits = 23 if single else 52, term
+    cdef vec rounder = splat(12582912.0 if single else 6755399441055744.0)
+    cdef mask whole = (<mask>magnitude(x) - <mask>splat(M_SQRT1_2)) >> mantissa_bits
+    cdef vec k = <vec>(<mask>rounder + whole) - rounder
+    cdef vec m = <vec>(<mask>magnitude(x) - (whole << mantissa_bits))
+    cdef vec s = (m - splat(1)) / (m + splat(1)), series = splat(0)
+    for term in range(4 if single else 10, -1, -1):
+        series = vfma(series, s * s, splat(2.0 / (2 * term + 1)))
+    series = vselect(less(x, splat(INFINITY)), vfma(k, splat(M_LN2), series * s), x)
+    return nan_where(less(x, splat(0)), vselect(equal(x, splat(0)), splat(-INFINITY), series))
+
+
+cdef inline vec log1p(vec x) noexcept nogil:
+    """log(1 + x) for a finite x. The second term makes up for rounding 1 + x."""
+    cdef vec total = splat(1) + x
+    return log(total) + (x - (total - splat(1))) / vmax(splat(0.5), total)
+
+
+cdef inline vec clamp(vec x, vec low, vec high) noexcept nogil:
+    x = vmax(low, x)  # keeps NaN
+    return vselect(less(high, x), high, x)
+
+
+cdef inline vec maximum(vec a, vec b) noexcept nogil:
+    return nan_where(either_nan(a, b), vmax(a, b))
+
+
+cdef inline vec only_first_or(Index count, vec values, vec other) noexcept nogil:
+    """`other` from lane `count` on."""
+    return vselect(less(to_reals(count_from(0)), splat(<real>count)), values, other)
+
+
+cdef inline vec larger_neighbour(vec values, int run) noexcept nogil:
+    if run >= LANES:
+        return values
+    return vmax(interleave(values, values, run, 0), interleave(values, values, run, 1))
+
+
+cdef inline vec largest_lane(vec values) noexcept nogil:
+    """In every lane. A NaN may be passed over."""
+    values = larger_neighbour(larger_neighbour(values, 1), 2)
+    return larger_neighbour(larger_neighbour(values, 4), 8)

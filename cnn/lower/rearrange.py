@@ -1,0 +1,134 @@
+"""Reshapes, permutes, slices and concatenations. Their gradients are rearrangements too.
+
+Each gives a view, which is copied only if a kernel needs it in memory: a run of them is one copy.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from cnn.core.arguments import Shape
+from cnn.core.arrays import Array
+from cnn.graph.node import Node
+from cnn.graph.shapes import slice_range
+from cnn.plan.builder import Plan, Value
+from cnn.plan.rearranging import View, concatenated
+
+MOST_PARTS = 4  # a view with more is copied before it is rearranged again
+
+
+def with_gradients(plan: Plan, y: Value, *rules: tuple[Value, Callable[[Value], Value]]) -> Value:
+    """Gives a new value a backward pass: for each input, the function from dy to its gradient."""
+
+    def add_backward(dy: Value) -> None:
+        name = plan.name
+        for x, rule in rules:
+            if x.needs_gradient:
+                plan.name = f"{name} dx"
+                plan.send(x, rule(dy))
+
+    y.needs_gradient = any(x.needs_gradient for x, _ in rules)
+    plan.on_backward(y, add_backward)
+    return y
+
+
+def view_of(x: Value) -> View:
+    """`x` as a view of what it came from."""
+    view = x.source_view
+    return view if view and len(view.parts) <= MOST_PARTS else View.whole(x, x.shape)
+
+
+def filled_view(x: Value, fill: float | None) -> View:
+    """The same, ready to have gaps that hold `fill`."""
+    view = view_of(x) if view_of(x).fill in (None, fill) else View.whole(x, x.shape)
+    return view._replace(fill=fill)
+
+
+def reshape(plan: Plan, x: Value, shape: Shape) -> Value:
+    one_pixel = x.size == x.pitch, math.prod(shape[1:]) == 1
+    if one_pixel[0] == one_pixel[1] or (x.source_view and not x.source_view.parts[0].source.size):
+        for view in view_of(x), View.whole(x, x.shape):
+            if reshaped := view.reshaped(shape):
+                return plan.rearranged(reshaped, shape)
+    if not any(one_pixel):  # the axes are cut across each other
+        return reshape(plan, reshape(plan, x, (math.prod(shape),)), shape)
+    y = plan.value(shape)
+    plan.add(plan.kernels.Flatten(*((y, x) if one_pixel[0] else (x, y)), one_pixel[0]))
+    return y
+
+
+def permute(plan: Plan, x: Value, axes: Sequence[int]) -> Value:
+    return plan.rearranged(view_of(x).permuted(axes))
+
+
+def inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def take(plan: Plan, x: Value, axis: int, places: range) -> Value:
+    return plan.rearranged(view_of(x).taken(axis, _listed(places)))
+
+
+def _listed(places: range) -> Array:
+    return np.arange(places.start, places.stop, places.step)
+
+
+def cat(plan: Plan, parts: Sequence[Value], axis: int) -> Value:
+    most = (plan.kernels.MAX_SOURCES - 1) // MOST_PARTS
+    while sum(len(filled_view(x, None).parts) for x in parts) >= plan.kernels.MAX_SOURCES:
+        parts = [cat(plan, parts[i : i + most], axis) for i in range(0, len(parts), most)]
+    return plan.rearranged(concatenated([filled_view(x, None) for x in parts], axis))
+
+
+def _reshape_and_back(plan: Plan, x: Value, shape: Shape) -> Value:
+    return with_gradients(plan, reshape(plan, x, shape), (x, lambda dy: reshape(plan, dy, x.shape)))
+
+
+def lower_reshape(plan: Plan, node: Node, x: Value) -> Value:
+    return _reshape_and_back(plan, x, node.shape)
+
+
+def flatten(plan: Plan, x: Value) -> Value:
+    return _reshape_and_back(plan, x, (math.prod(x.shape),))
+
+
+def lower_permute(plan: Plan, node: Node, x: Value) -> Value:
+    axes = node.arguments["axes"]
+    y = permute(plan, x, axes)
+    return with_gradients(plan, y, (x, lambda dy: permute(plan, dy, inverse(axes))))
+
+
+def lower_slice(plan: Plan, node: Node, x: Value) -> Value:
+    axis, places = node.arguments["axis"], slice_range(node)
+
+    def among_zeros(dy: Value) -> Value:
+        back = np.full(x.shape[axis], -1)
+        back[_listed(places)] = np.arange(len(places))
+        return plan.rearranged(filled_view(dy, 0).taken(axis, back))
+
+    return with_gradients(plan, take(plan, x, axis, places), (x, among_zeros))
+
+
+def lower_cat(plan: Plan, node: Node, *parts: Value) -> Value:
+    axis = node.arguments["axis"]
+
+    def share_of(x: Value, stop: int) -> tuple[Value, Callable[[Value], Value]]:
+        return x, lambda dy: take(plan, dy, axis, range(stop - x.shape[axis], stop))
+
+    rules = map(share_of, parts, accumulate(x.shape[axis] for x in parts))
+    return with_gradients(plan, cat(plan, parts, axis), *rules)
+
+
+def lower_detach(plan: Plan, node: Node, x: Value) -> Value:
+    return reshape(plan, x, x.shape)
+
+
+LOWERINGS = {
+    "reshape": lower_reshape,
+    "permute": lower_permute,
+    "slice": lower_slice,
+    "cat": lower_cat,
+    "detach": lower_detach,
+}

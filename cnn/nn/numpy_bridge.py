@@ -1,3 +1,0 @@
-from cnn.core.arrays import fill
-
-__all__ = ["fill"]

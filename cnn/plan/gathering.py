@@ -1,0 +1,86 @@
+"""Turns a view into the tables of the kernel that copies it, cnn_ext/ops/gather.pyx."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cnn.core.arrays import Array
+from cnn.plan.rearranging import NOWHERE, View, outer_sum
+from cnn_ext.engine import Op, Tensor
+
+if TYPE_CHECKING:
+    from cnn_ext.kernels import Kernels
+
+
+def gather(
+    kernels: Kernels,
+    itemsize: int,
+    view: View,
+    target: Tensor,
+    wanted: Array,
+    overread: set[Tensor],
+) -> Op:
+    """Fills the `wanted` vectors of each pixel. Notes the sources that it reads past the end of."""
+    lanes, started = kernels.lanes, ~wanted
+    origins, runs, patterns = [], [], []
+    for index, (source, (channels, *axes)) in enumerate(view.parts):
+        pixels = outer_sum(axes)
+        lowest = np.min(pixels, where=pixels > NOWHERE, initial=pixels.max(initial=0))
+        origins.append(np.maximum(pixels - lowest, -1))
+        offsets = np.full(target.pitch, NOWHERE)
+        offsets[: len(channels)] = channels + lowest
+        for vectors, starts, taken in _loads(offsets.reshape(-1, lanes)):
+            if starts.max() + origins[-1].max() + lanes > source.size:
+                overread.add(source)
+            # Padding lanes may get anything, so they do not keep a copy from being plain.
+            padding = vectors[:, None] * lanes + np.arange(lanes) >= target.channels
+            plain = ((taken == np.arange(lanes)) | padding).all(axis=1)
+            kinds = np.where(plain, kernels.PLAIN_RUN, kernels.FIRST_RUN)
+            kinds[started[vectors]] = kernels.LATER_RUN
+            started[vectors] = True
+            taken[kinds == kernels.PLAIN_RUN] = 0
+            for first, count in _runs(vectors, starts, np.column_stack([kinds, taken])):
+                step = starts[first + 1] - starts[first] if count > 1 else 0
+                runs.append(
+                    (kinds[first], index, starts[first], step, vectors[first] * lanes, count)
+                )
+                patterns.append(taken[first])
+    if len(blank := np.flatnonzero(~started)):
+        origins.append(np.full(target.height * target.width, -1))
+        runs += [(kernels.PLAIN_RUN, len(view.parts), 0, 0, v * lanes, 1) for v in blank]
+        patterns += [np.zeros(lanes)] * len(blank)
+    return kernels.Gather(
+        (*(part.source for part in view.parts), target),  # nothing is read from the last
+        target,
+        np.array(origins, np.intp),
+        np.array(runs, np.intp),
+        np.array(patterns, f"i{itemsize}"),
+        view.fill or 0,
+    )
+
+
+def _loads(offsets: Array) -> Iterator[tuple[Array, Array, Array]]:
+    """Rounds of one load for each vector that still lacks a value.
+
+    A round is the vectors, where their loads start, and the loaded lane that each lane takes.
+    """
+    lanes, lacking = offsets.shape[1], offsets > NOWHERE
+    while len(vectors := np.flatnonzero(lacking.any(axis=1))):
+        left = np.where(lacking[vectors], offsets[vectors], np.inf)
+        starts = left.min(axis=1)
+        left -= starts[:, None]
+        lacking[vectors] &= left >= lanes
+        yield vectors, starts, np.where(left < lanes, left, -1)
+
+
+def _runs(vectors: Array, starts: Array, traits: Array) -> Iterator[tuple[int, int]]:
+    """The first and count of each run of neighbours that are alike, and start evenly apart."""
+    steps = np.diff(starts)
+    ends = (np.diff(vectors) != 1) | (traits[1:] != traits[:-1]).any(axis=1)
+    ends[1:] |= (steps[1:] != steps[:-1]) & ~ends[:-1]
+    edges = [0, *(np.flatnonzero(ends) + 1).tolist(), len(vectors)]
+    return ((first, stop - first) for first, stop in pairwise(edges))

@@ -1,3 +1,0 @@
-from cnn.plan.cache import PlanCache
-
-__all__ = ["PlanCache"]

@@ -1,0 +1,100 @@
+# Copies that rearrange: slices, concatenations, padding, shuffles. Every pixel of the target is
+# put together in the same way, from vectors that are loaded, permuted and blended in.
+
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
+from cnn_ext.vectors.simd cimport (
+    LANES, at, load, load_bits, mask, real, real_bits, splat, store, vec, vselect,
+)
+
+
+cdef extern from "cnn_ext/vectors/lanes.h" nogil:
+    vec permute(vec value, mask lanes)
+
+cpdef enum:
+    PLAIN_RUN, FIRST_RUN, LATER_RUN  # lanes stay put; it starts its vectors; it adds lanes to them
+    MAX_SOURCES = 64
+
+# `count` vectors of a target's pixel from `target` on, which are loaded `step` apart.
+cdef struct Run:
+    Index kind, source, offset, step, target, count
+
+
+cdef inline void copy_run(int kind, Run run, mask lanes, const real* source, const Index* origins,
+                          real* target, Index pitch, Index pixels, vec fill) noexcept nogil:
+    cdef int sign_bit = 8 * sizeof(real) - 1
+    cdef mask unused = lanes >> sign_bit
+    cdef const real* start
+    cdef Index pixel, v
+    cdef vec value
+    for pixel in range(pixels):
+        if origins[pixel] >= 0:
+            start = source + origins[pixel]
+            for v in range(run.count):
+                value = load(start + v * run.step)
+                if kind != PLAIN_RUN:
+                    value = vselect(unused, fill if kind == FIRST_RUN else load(target + v * LANES),
+                                    permute(value, lanes))
+                store(target + v * LANES, value)
+        elif kind != LATER_RUN:
+            for v in range(run.count):
+                store(target + v * LANES, fill)
+        target += pitch
+
+
+cdef class Gather(Op):
+    """Fills `target` by `runs`. What no run covers gets `fill`.
+
+    `origins[source, pixel]` is where a pixel's offsets count from, and `lanes[run]` says which
+    loaded lane each lane takes. In both, -1 stands for none.
+    """
+
+    cdef Tensor target
+    cdef tuple sources
+    cdef void* holders[MAX_SOURCES]
+    cdef const Index[:, ::1] origins, runs
+    cdef const real_bits[:, ::1] lanes
+    cdef real fill
+
+    def __init__(self, tuple sources, Tensor target, const Index[:, ::1] origins,
+                 const Index[:, ::1] runs, const real_bits[:, ::1] lanes, real fill):
+        if len(sources) > MAX_SOURCES:
+            raise ValueError(f"a gather takes up to {MAX_SOURCES} sources")
+        self.sources, self.target, self.fill = sources, target, fill
+        self.origins, self.runs, self.lanes = origins, runs, lanes
+        for i, source in enumerate(sources):
+            self.holders[i] = <void*><Tensor?>source
+        self.tensors = (*[source for source in sources if source.size], target)
+        self.max_parts = origins.shape[1]
+        self.cost = 4.0 * target.count * origins.shape[1] * sum([run[5] for run in runs])
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(self.origins.shape[1], job.part, job.parts)
+        cdef Index longest = max(2048 // self.target.pitch, 2), n, pixel
+        for n in range(job.count):
+            pixel = mine.start
+            while pixel < mine.stop:
+                self.visit(job, n, pixel, min(longest, mine.stop - pixel))
+                pixel += longest
+
+    cdef void visit(self, const Job* job, Index n, Index pixel, Index pixels) noexcept nogil:
+        cdef Index pitch = self.target.pitch, i
+        cdef real* first = at(self.target, job) + n * self.target.size + pixel * pitch
+        cdef const real* source
+        cdef const Index* origins
+        cdef vec fill = splat(self.fill)
+        cdef mask lanes
+        cdef Run run
+        for i in range(self.runs.shape[0]):
+            run, lanes = (<const Run*>&self.runs[i, 0])[0], load_bits(&self.lanes[i, 0])
+            source = (at(<Tensor>self.holders[run.source], job) + run.offset
+                      + n * (<Tensor>self.holders[run.source]).size)
+            origins = &self.origins[run.source, pixel]
+            if run.kind == PLAIN_RUN:
+                copy_run(PLAIN_RUN, run, lanes, source, origins, first + run.target, pitch, pixels,
+                         fill)
+            elif run.kind == FIRST_RUN:
+                copy_run(FIRST_RUN, run, lanes, source, origins, first + run.target, pitch, pixels,
+                         fill)
+            else:
+                copy_run(LATER_RUN, run, lanes, source, origins, first + run.target, pitch, pixels,
+                         fill)

@@ -1,0 +1,264 @@
+# Runs a list of formulas, such as t = a * b and y = relu(t), in one pass over memory. Each formula
+# is a vector loop over a block, which is so small that t never leaves the level-1 cache.
+
+from libc.math cimport INFINITY
+
+from cnn_ext.ops.activations cimport (
+    ACTIVATIONS, GELU, HARDSWISH, HARDTANH, LEAKY_RELU, RELU, SIGMOID, SILU, TANH, activate,
+    differentiate_kept,
+)
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
+from cnn_ext.vectors.maths cimport exp, largest_lane, log, maximum, only_first_or
+from cnn_ext.vectors.simd cimport (
+    LANES, at, either_nan, equal, lane, less, load, magnitude, nan_where, real, splat, store,
+    sum_lanes, vec, vselect,
+)
+
+cpdef enum:
+    ADD = 32  # after the activations
+    SUB, MUL, DIV, MAXIMUM, MINIMUM, PRELU, EQUAL, MAXIMUM_SLOPE, PRELU_SLOPE, POW, SCALE_BY, SPLAT
+    SUM_PIXELS, MAX_PIXELS, SUM_CHANNELS, MAX_CHANNELS
+    GRADIENT = 64  # added to an activation
+    MAX_FORMULAS = 16
+    BLOCK_REALS = 512
+
+# How far an operand lies from its tensor's start, and how that grows. A step of 0 broadcasts.
+# The last two are the steps within a block, which is all that a temporary has.
+cdef struct Place:
+    Index offset, sample_step, band_step, pixel_step, vector_step, down, across
+
+# Some vectors of each of some pixels. The operands are a, b and the result.
+cdef struct Block:
+    real* data[3]
+    Index down[3]
+    Index across[3]
+    Index pixels, vectors
+
+
+cdef inline vec evaluate(int function, vec a, vec b, vec p, vec q) noexcept nogil:
+    if function < ACTIVATIONS:
+        return activate(function, a, p, q)
+    elif function == ADD:
+        return a + b
+    elif function == SUB:
+        return a - b
+    elif function == MUL:
+        return a * b
+    elif function == DIV:
+        return a / b
+    elif function == MAXIMUM:
+        return maximum(a, b)
+    elif function == MINIMUM:
+        return -maximum(-a, -b)
+    elif function == PRELU:
+        return activate(LEAKY_RELU, a, b, b)
+    elif function == EQUAL:
+        return vselect(equal(a, b), splat(1), splat(0))
+    elif function == MAXIMUM_SLOPE:  # along a
+        return vselect(less(a, b), splat(0), vselect(equal(a, b), splat(0.5), splat(1)))
+    elif function == PRELU_SLOPE:
+        return vselect(less(splat(0), a), splat(1), b)
+    elif function == POW:  # q is (-1)^p
+        return exp(p * log(magnitude(a))) * vselect(less(a, splat(0)), q, splat(1))
+    elif function == SCALE_BY:
+        return a * p
+    elif function == SPLAT:
+        return splat(lane(a, 0))
+    return differentiate_kept(function - GRADIENT, a, b, p, q)
+
+
+cdef inline void map_block(int function, const Block* block, vec p, vec q) noexcept nogil:
+    cdef const real* a
+    cdef const real* b
+    cdef real* result
+    cdef Index pixel, v
+    for pixel in range(block.pixels):
+        a, b = block.data[0] + pixel * block.down[0], block.data[1] + pixel * block.down[1]
+        result = block.data[2] + pixel * block.down[2]
+        for v in range(block.vectors):
+            store(result + v * LANES, evaluate(function, load(a), load(b), p, q))
+            a, b = a + block.across[0], b + block.across[1]
+
+
+cdef inline void map_either(int function, bint backward, const Block* block, vec p,
+                            vec q) noexcept nogil:
+    if backward:
+        map_block(function + GRADIENT, block, p, q)
+    else:
+        map_block(function, block, p, q)
+
+
+cdef void map_any(int function, const Block* block, real first, real second) noexcept nogil:
+    """A constant gives each common function a loop with no branch in it."""
+    cdef vec p = splat(first), q = splat(second)
+    cdef bint backward = function >= GRADIENT
+    cdef int plain = function % GRADIENT
+    if plain == ADD:
+        map_block(ADD, block, p, q)
+    elif plain == SUB:
+        map_block(SUB, block, p, q)
+    elif plain == MUL:
+        map_block(MUL, block, p, q)
+    elif plain == SCALE_BY:
+        map_block(SCALE_BY, block, p, q)
+    elif plain == RELU:
+        map_either(RELU, backward, block, p, q)
+    elif plain == LEAKY_RELU:
+        map_either(LEAKY_RELU, backward, block, p, q)
+    elif plain == HARDTANH:
+        map_either(HARDTANH, backward, block, p, q)
+    elif plain == HARDSWISH:
+        map_either(HARDSWISH, backward, block, p, q)
+    elif plain == SIGMOID:
+        map_either(SIGMOID, backward, block, p, q)
+    elif plain == TANH:
+        map_either(TANH, backward, block, p, q)
+    elif plain == SILU:
+        map_either(SILU, backward, block, p, q)
+    elif plain == GELU:
+        map_either(GELU, backward, block, p, q)
+    else:
+        map_block(function, block, p, q)
+
+
+cdef inline vec combine(bint largest, vec a, vec b) noexcept nogil:
+    return maximum(a, b) if largest else a + b
+
+
+cdef inline void reduce_pixels(bint largest, const Block* block, bint fresh) noexcept nogil:
+    cdef const real* a
+    cdef vec total
+    cdef Index pixel, v
+    for v in range(block.vectors):
+        a = block.data[0] + v * block.across[0]
+        total = load(a)
+        for pixel in range(1, block.pixels):
+            total = combine(largest, total, load(a + pixel * block.down[0]))
+        if not fresh:
+            total = combine(largest, total, load(block.data[2] + v * LANES))
+        store(block.data[2] + v * LANES, total)
+
+
+cdef inline void reduce_channels(bint largest, const Block* block, bint fresh,
+                                 Index channels) noexcept nogil:
+    """`channels` are those left from the block's first on. The result fills every lane."""
+    cdef vec nothing = splat(-INFINITY if largest else 0), total, nans
+    cdef real* result
+    cdef Index pixel, v
+    for pixel in range(block.pixels):
+        total, result = nothing, block.data[2] + pixel * block.down[2]
+        for v in range(block.vectors):
+            total = combine(largest, total, only_first_or(
+                channels - v * LANES,
+                load(block.data[0] + pixel * block.down[0] + v * block.across[0]), nothing))
+        if largest:  # the sum is 0, or NaN if any lane is
+            nans = nan_where(either_nan(total, total), splat(0))
+            total = largest_lane(total) + splat(sum_lanes(nans))
+        else:
+            total = splat(sum_lanes(total))
+        store(result, total if fresh else combine(largest, total, load(result)))
+
+
+cdef class Pointwise(Op):
+    """Formula i has `functions[i]`, two `arguments[i]`, and three `operands` and `places`.
+
+    The formulas run over samples shaped like `like`. Its pixels are cut into `bands`, which are
+    the units of work; a reduction over pixels gives a result for each. With no bands, nothing is
+    broadcast, and a job's samples are one long pixel. An operand that is None is a temporary.
+    """
+
+    cdef tuple operands
+    cdef void* holders[MAX_FORMULAS * 3]
+    cdef const Index[::1] functions
+    cdef const Index[:, ::1] places
+    cdef const real[:, ::1] arguments
+    cdef Index channels, pixels, vectors, bands, block_pixels, block_vectors
+
+    def __init__(self, const Index[::1] functions, const real[:, ::1] arguments, tuple operands,
+                 const Index[:, ::1] places, Tensor like, Index bands, Index temporaries,
+                 double cycles_per_vector):
+        if not len(operands) == len(places) == 3 * len(functions) <= 3 * MAX_FORMULAS:
+            raise ValueError(f"a pass takes up to {MAX_FORMULAS} formulas, of three operands each")
+        for function in functions:
+            if not (0 <= function < ACTIVATIONS or ADD <= function <= MAX_CHANNELS
+                    or 0 <= function - GRADIENT < ACTIVATIONS):
+                raise ValueError(f"there is no pointwise function {function}")
+        self.functions, self.arguments, self.places = functions, arguments, places
+        if temporaries:
+            self.scratch = Tensor(temporaries, BLOCK_REALS)
+        self.operands = operands
+        for i, operand in enumerate(operands):
+            self.holders[i] = <void*>self.scratch if operand is None else <void*><Tensor?>operand
+        self.tensors = tuple({operand: 0 for operand in operands if operand and operand.size})
+        self.channels, self.pixels, self.bands = like.channels, like.height * like.width, bands
+        self.vectors = (like.pitch if bands else like.size) // LANES
+        self.block_vectors = BLOCK_REALS // LANES if bands or len(functions) > 1 else 1 << 40
+        self.block_pixels = max(self.block_vectors // self.vectors, 1)
+        self.cost = cycles_per_vector * like.count * like.size / LANES
+        self.max_parts = bands or max(1, like.size // 1024)
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(job.count * (self.bands or self.vectors), job.part, job.parts)
+        cdef Index unit, band
+        if not self.bands:
+            self.run_band(job, 0, 0, share(1, 0, 1), mine)
+            return
+        for unit in range(mine.start, mine.stop):
+            band = unit % self.bands
+            self.run_band(job, unit // self.bands, band, share(self.pixels, band, self.bands),
+                          share(self.vectors, 0, 1))
+
+    cdef void run_band(self, const Job* job, Index sample, Index band, Span pixels,
+                       Span vectors) noexcept nogil:
+        cdef real* starts[MAX_FORMULAS * 3]
+        cdef const Place* places = <const Place*>&self.places[0, 0]
+        cdef const Place* place
+        cdef Index pixel = pixels.start, v, i, j
+        cdef Block block
+        for i in range(self.places.shape[0]):
+            starts[i] = (at(<Tensor>self.holders[i], job) + places[i].offset
+                         + sample * places[i].sample_step + band * places[i].band_step)
+        while pixel < pixels.stop:
+            block.pixels, v = min(self.block_pixels, pixels.stop - pixel), vectors.start
+            while v < vectors.stop:
+                block.vectors = min(self.block_vectors, vectors.stop - v)
+                for i in range(self.functions.shape[0]):
+                    for j in range(3):
+                        place = &places[3 * i + j]
+                        block.data[j] = (starts[3 * i + j] + pixel * place.pixel_step
+                                         + v * place.vector_step)
+                        block.down[j], block.across[j] = place.down, place.across
+                    run_formula(<int>self.functions[i], &block, &self.arguments[i, 0],
+                                pixel == pixels.start, v * LANES, self.channels)
+                v += block.vectors
+            pixel += block.pixels
+
+
+cdef inline void run_formula(int function, const Block* block, const real* arguments,
+                             bint first_pixel, Index channel, Index channels) noexcept nogil:
+    if function == SUM_PIXELS:
+        reduce_pixels(False, block, first_pixel)
+    elif function == MAX_PIXELS:
+        reduce_pixels(True, block, first_pixel)
+    elif function == SUM_CHANNELS:
+        reduce_channels(False, block, channel == 0, channels - channel)
+    elif function == MAX_CHANNELS:
+        reduce_channels(True, block, channel == 0, channels - channel)
+    else:
+        map_any(function, block, arguments[0], arguments[1])
+
+
+cdef class Accumulate(Op):
+    """total += other, for the gradients of a weight that is used twice."""
+
+    cdef real[::1] total
+    cdef const real[::1] other
+
+    def __init__(self, real[::1] total, const real[::1] other):
+        self.total, self.other, self.whole, self.cost = total, other, True, 0.3 * len(total)
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(self.total.shape[0] // LANES, job.part, job.parts)
+        cdef Index v
+        for v in range(mine.start, mine.stop):
+            store(&self.total[v * LANES], load(&self.total[v * LANES]) + load(&self.other[v * LANES]))
