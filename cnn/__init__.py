@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from cnn import sklearn as sklearn
     from cnn.data import load_dataset
     from cnn.data.augment import Affine, Crop, Erase, Flip, Shift
+    from cnn.formats.loading import load
     from cnn.formats.pytorch import from_torch
     from cnn.models.embedding import prepare
     from cnn.models.gradcheck import GradientError, check_gradients
-    from cnn.models.modelfile import load
     from cnn.training.diagnosis import DivergenceError
     from cnn.training.profiling import profile
     from cnn.training.schedules import Constant, Cosine, OneCycle, Step
@@ -50,7 +50,7 @@ _ON_USE = {
     "cnn.formats.pytorch": ("from_torch",),
     "cnn.models.embedding": ("prepare",),
     "cnn.models.gradcheck": ("GradientError", "check_gradients"),
-    "cnn.models.modelfile": ("load",),
+    "cnn.formats.loading": ("load",),
     "cnn.training.profiling": ("profile",),
     "cnn.training.trainer": ("Trainer",),
     "cnn.training.diagnosis": ("DivergenceError",),

@@ -14,9 +14,9 @@ import cnn
 from cnn.core.arguments import Shape, sample_shape, whole_number
 from cnn.core.arrays import Array
 from cnn.core.extras import require
-from cnn.models.prediction import as_trained
+from cnn.data.rows import blocks
+from cnn.models.ends import last_layer
 from cnn.training.recipe import Augmentation
-from cnn.training.samples import blocks
 
 require("sklearn", extra="sklearn")
 
@@ -166,15 +166,16 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
 
 
 class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """The output of `model[:stop]` as rows. `fit` learns nothing.
+    """What a model computes on the way to its output, as rows. `fit` learns nothing.
 
     Args:
-        model: A trained `cnn.Sequential`, or the path of one.
-        stop: By default the place of the last `Linear`, whose input is then given.
+        model: A trained `cnn.Module`, or the path of one.
+        stop: A layer's name for its output, or a number for that of `model[:stop]`. By default
+            the input of the last `Linear` is given.
     """
 
     def __init__(
-        self, model: cnn.Sequential | str | os.PathLike[str], *, stop: int | None = None
+        self, model: cnn.Module | str | os.PathLike[str], *, stop: int | str | None = None
     ) -> None:
         self.model = model
         self.stop = stop
@@ -182,30 +183,45 @@ class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     def fit(self, X: Any, y: Any = None) -> Self:
         model = self.model
         model = cnn.load(model) if isinstance(model, str | os.PathLike) else copy.deepcopy(model)
-        if not isinstance(model, cnn.Sequential):
+        if not isinstance(model, cnn.Module):
             raise TypeError(
-                "model must be a cnn.Sequential, such as a fitted CNNClassifier's model_, or a "
+                "model must be a cnn.Module, such as a fitted CNNClassifier's model_, or a "
                 f"path, not {type(model).__name__}"
             )
-        linears = [index for index, layer in enumerate(model) if isinstance(layer, cnn.Linear)]
-        stop = max(linears, default=len(model)) if self.stop is None else self.stop
         array = _numbers(self, X)
         shape = model.input_shape or _channels_first(array.shape[1:])
         _images(self, X, array, shape, shape, reset=True)
-        self.model_ = model[: whole_number("stop", stop, -len(model), len(model))]
-        self.model_.build(shape)
+        model.build(shape)
+        self.model_ = _front(model, self.stop)
         self._shape, self._n_features_out = shape, math.prod(self.model_.output_shape(shape))
         return self
 
     def transform(self, X: Any) -> Array:
         check_is_fitted(self, "model_")
         images = _images(self, X, _numbers(self, X), self._shape, self._shape)
-        return self.model_(as_trained(self.model_, images, "X")).reshape(len(images), -1)
+        features: Array = self.model_(self.model_.get_input_rule().prepare(images, "X"))
+        return features.reshape(len(images), -1)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
+
+
+def _front(model: cnn.Module, stop: int | str | None) -> Any:
+    """The part of `model`, a copy, that `CNNFeatures` runs."""
+    if stop is None:
+        if (last := last_layer(model.graph())) is None or last.kind != "Linear":
+            return model
+        # The layers after it stay as they are, so its input is taken from one in its place.
+        layer = model.get_submodule(last.name)
+        model.set_submodule(last.name, cnn.Sequential(cnn.Identity(), layer))
+        stop = f"{last.name}.0"
+    if isinstance(stop, str):
+        return model.up_to(stop)
+    if not isinstance(model, cnn.Sequential):
+        raise TypeError(f"stop must be a layer's name for a Module, not {stop!r}")
+    return model[: whole_number("stop", stop, -len(model), len(model))]
 
 
 def _numbers(estimator: BaseEstimator, X: Any) -> Array:

@@ -39,6 +39,7 @@ def varied_model():
     model[1].frozen = body[1].frozen = True
     model.classes, model.input_range = ["cat", "Ünï"], (-1.0, 2.5)
     model.picture = Picture("crop", (1, 8, 8), "dark")
+    model.task, model.precision = "multilabel", "auto"
     return model
 
 
@@ -53,7 +54,7 @@ def test_everything_comes_back(path):
     loaded = cnn.load(path)
     np.testing.assert_array_equal(loaded(X), model(X))
     assert_same_weights(loaded, model)
-    for name in ("classes", "picture", "input_range", "input_shape"):
+    for name in ("classes", "picture", "input_range", "input_shape", "task", "precision"):
         assert getattr(loaded, name) == getattr(model, name)
     loaded.backward(loaded.forward(X))
     assert {key.rpartition(".")[0] for key in loaded.grads} == {"2.body.0", "2.shortcut", "7"}
@@ -66,7 +67,7 @@ def test_it_is_plain_safetensors_and_equal_models_give_equal_bytes(path):
     assert path.read_bytes() == first
     np.testing.assert_equal(safetensors.numpy.load_file(path), varied_model().state_dict())
     with safetensors.safe_open(path, "numpy") as file:
-        assert json.loads(file.metadata()["cnn"])["format_version"] == 1
+        assert json.loads(file.metadata()["cnn"])["format_version"] == 2
 
 
 def test_own_layers_come_back_only_when_named(path):
@@ -93,7 +94,7 @@ def flip_last_bit(data):
         (lambda data: b"<!doctype html><title>Not found</title>", "not a model file"),
         (flip_last_bit, "checksum"),
         (lambda data: data.replace(b"cat", b"dog"), "checksum"),
-        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "format version 2"),
+        (lambda data: data.replace(b'version\\": 2', b'version\\": 3'), "format version 3"),
         (lambda data: pickle.dumps([1]), "never read"),
         (lambda data: safetensors.numpy.save({"0.weight": X}), "no architecture"),
     ],

@@ -109,7 +109,8 @@ def test_pictures_and_data_files_are_resized_but_arrays_are_not(tmp_path):
 def test_pictures_are_put_on_the_training_scale(low, high):
     model = network(input_range=(low, high))
     model.load_state_dict({key: value / high for key, value in model.state_dict().items()})
-    assert_answers(model, Image.fromarray(X[0, 0]), low + X[:1] / 255 * (high - low))
+    for given in (Image.fromarray(X[0, 0]), X[:1]):
+        assert_answers(model, given, low + X[:1] / 255 * (high - low))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,6 @@ def test_pictures_are_put_on_the_training_scale(low, high):
         ((0, 1), X // 20 * 1.0, "divide by 255"),
         ((0, 1), X / 127.5 - 1, "normalisation"),
         ((0, 255), X / 255, "multiply by 255"),
-        ((0, 255), X, "uint8"),
         ((-1, 1), X * 1.0, "scale it"),
         ((0, 1), X * np.nan, "NaN"),
     ],
@@ -166,6 +166,17 @@ def test_a_blank_page_has_no_label():
 def test_wrong_inputs_are_named(inputs, error, words):
     with pytest.raises(error, match=words):
         network().predict(inputs)
+
+
+def test_good_files_are_answered_and_bad_ones_named(tmp_path):
+    for index, image in enumerate(X):
+        write_image(tmp_path / f"{index}.png", image[0])
+    write(tmp_path / "2.png", (tmp_path / "2.png").read_bytes()[:50])
+    model, errors = network(), []
+    answers = model.predict([tmp_path, "missing.png"], on_error=errors.append)
+    assert answers.tolist() == model.predict(X[[0, 1, 3, 4]]).tolist()
+    assert len(errors) == 2 and "2.png" in errors[0] and "missing.png" in errors[1]
+    assert model.predict_proba(tmp_path / "2.png", on_error=len).shape == (0, 3)
 
 
 def test_a_model_trained_on_mnist_reads_phone_photos():

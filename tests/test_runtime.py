@@ -99,3 +99,15 @@ def test_avx512_hands_narrow_networks_to_avx2(monkeypatch, channels, expected):
     monkeypatch.setattr(runtime, "kernel_set", "avx512")
     monkeypatch.setattr(runtime, "load_kernels", str)
     assert runtime.kernels_for(channels) == expected
+
+
+@threaded
+def test_set_num_threads_overrules_an_earlier_limit_on_openmp():
+    code = """
+        import threadpoolctl, cnn
+
+        threadpoolctl.threadpool_limits(1)  # as torch.set_num_threads does
+        cnn.set_num_threads(2)
+        print(cnn.get_num_threads())
+    """
+    assert run_python(code, env=os.environ | {"OMP_NUM_THREADS": "2"}).split() == ["2"]

@@ -7,7 +7,7 @@ import pytest
 from support.training import assert_same_weights, digits, small_model, stateful_trainer
 
 import cnn
-from cnn.training import samples
+from cnn.data import rows
 
 
 def fit(trainer, count=200, **options):
@@ -163,7 +163,7 @@ def test_classes_make_one_hot_targets_for_a_loss_that_needs_them():
 
 
 def test_a_memory_map_is_never_read_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "BLOCK_BYTES", 2**17)
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 2**17)
     images, labels = digits(6000)
     np.save(tmp_path / "x.npy", images / np.float32(255))
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")[:, :, ::-1]
@@ -217,18 +217,20 @@ X, Y = np.zeros((20, 1, 28, 28), np.uint8), np.arange(20) % 10
         ({"labels": Y + 1, "classes": range(10)}, "label 10 is out of range"),
         ({"labels": Y % 9 * 2}, "label 10 is out of range"),
         ({"labels": np.arange(20)}, "20 classes"),
-        ({"labels": np.eye(10)[Y]}, "argmax"),
+        ({"labels": np.eye(5)[Y % 5]}, "one class a sample"),
         ({"labels": np.where(Y, Y, np.nan)}, "NaN"),
         ({"classes": [0] * 10}, "twice"),
-        ({"images": X.astype(int)}, "astype"),
+        ({"images": X.astype(str)}, "must be numbers"),
         ({"images": X[:0], "labels": Y[:0]}, "one or more"),
         ({"images": X + np.nan}, "NaN"),
-        ({"images": X[:, 0]}, "28"),
+        ({"images": X[:, 0, 0]}, "28"),
         ({"validation": 1}, "validation"),
         ({"validation": (X[:, :, :9], Y)}, "validation images have shape"),
         ({"epochs": 0}, "epochs"),
         ({"batch_size": 2.5}, "batch_size"),
         ({"patience": 2}, "patience needs validation"),
+        ({"monitor": "loss"}, "monitor needs validation"),
+        ({"metrics": len, "validation": (X, Y)}, "metrics must be a list"),
         ({"resume": True}, "needs out"),
         ({"schedule": cnn.Cosine}, "schedule"),
         ({"augment": cnn.Shift(1)}, "augment must be a list"),

@@ -56,10 +56,18 @@ def kernels_for(channels: Iterable[int] = ()) -> Any:
 
 def set_num_threads(count: int) -> None:
     """Compute on `count` threads. A forked child and a build without OpenMP keep to one."""
-    global max_threads
     count = whole_number("the number of threads", count, 1, MAX_THREADS)
+    # This overrules any limit that another library has put on OpenMP so far. The engine reports
+    # that limit while it has none of its own.
+    engine.set_threads(MAX_THREADS, 0)
+    _use_threads(count, engine.get_threads())
+
+
+def _use_threads(count: int, openmp_limit: int) -> None:
+    """Use `count` threads, or OpenMP's limit where that is lower and not `openmp_limit`."""
+    global max_threads
     max_threads = count if engine.openmp and not _forked else 1
-    engine.set_threads(max_threads, _openmp_default)
+    engine.set_threads(max_threads, openmp_limit)
     clock.structure += 1
 
 
@@ -124,5 +132,5 @@ _forked = _was_forked()
 _cpus = engine.count_cpus()
 _openmp_default = _requested_threads() or _cpus
 use_kernel_set(os.environ.get("CNN_ISA", "").strip().lower() or supported_kernel_sets()[-1])
-set_num_threads(min(_openmp_default, _cpus, MAX_THREADS, *cpu_quotas()))
+_use_threads(min(_openmp_default, _cpus, MAX_THREADS, *cpu_quotas()), _openmp_default)
 os.register_at_fork(after_in_child=_after_fork)

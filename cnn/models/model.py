@@ -1,37 +1,27 @@
-"""What a network needs to be a model: what its inputs and outputs mean, its answers, its file."""
-
-from __future__ import annotations
+"""What a network does as a model: it answers in the user's terms, and it has a file."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from cnn.core.arrays import Array
-from cnn.models.network import Network
-
-if TYPE_CHECKING:
-    from cnn.data.pictures import Picture
+from cnn.models.meaning import Meaning
 
 
-class Model(Network):
-    classes: list[Any] | None = None  # what `predict` returns for each output
-    picture: Picture | None = None  # how `predict` fits image files to the input
-    input_range: tuple[float, float] | None = None  # of the training inputs
+class Model(Meaning):
+    def predict(self, inputs: Any, on_error: Callable[[str], object] | None = None) -> Any:
+        """The answer for each input: arrays, paths, bytes or Pillow images.
 
-    def _take_inputs_as(self, other: Model) -> None:
-        """For a part that begins where `other` does."""
-        self.picture, self.input_range = other.picture, other.input_range
-
-    def predict(self, inputs: Any) -> Any:
-        """The likeliest class of each input: arrays, paths, bytes or Pillow images."""
+        `on_error` is given a line about each unreadable file, which is then left out.
+        """
         from cnn.models import prediction
 
-        return prediction.predict(self, inputs)
+        return prediction.predict(self, inputs, on_error)
 
-    def predict_proba(self, inputs: Any) -> Array:
+    def predict_proba(self, inputs: Any, on_error: Callable[[str], object] | None = None) -> Any:
         """Each input's probability of every class."""
         from cnn.models import prediction
 
-        return prediction.predict_proba(self, inputs)
+        return prediction.predict(self, inputs, on_error, probabilities=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file that `cnn.load` reads."""

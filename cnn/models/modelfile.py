@@ -1,11 +1,11 @@
 """The model file: safetensors, with a JSON description of the model as its metadata."""
 
+import dataclasses
 import json
-import math
 import os
 import reprlib
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,12 @@ import safetensors.numpy
 
 from cnn.core.arrays import Array
 from cnn.core.files import write_atomically
-from cnn.data.pictures import Picture
-from cnn.models import specs
-from cnn.models.description import describe_network
-from cnn.models.sequential import Sequential
-from cnn.nn import Layer
+from cnn.data.rule import InputRule
+from cnn.models.description import describe_network, plain
+from cnn.models.meaning import Meaning
+from cnn.tasks import task_named
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_MODEL = "model.safetensors"  # the best model, in a run's folder
 TRAINING = "training/"  # the keys of what a checkpoint holds besides the model
 
@@ -28,40 +27,51 @@ Tensors = dict[str, Array]
 Path = str | os.PathLike[str]
 
 
-def save(model: Sequential, path: Path) -> None:
+def save(model: Meaning, path: Path) -> None:
     """Write `model` to `path`, atomically."""
     if os.fspath(path).lower().endswith(".onnx"):
         raise ValueError(f"{path}: save writes safetensors; use cnn.onnx.export to write ONNX")
     write_atomically(path, encode(describe(model), model.state_dict()))
 
 
-def load(path: Path, layers: Iterable[type[Layer]] = ()) -> Sequential:
-    """Read a model file, a run's folder or an ONNX file. `layers` lists your own layer classes."""
-    if os.path.isdir(path := os.path.expanduser(path)):
-        path = os.path.join(path, RUN_MODEL)
-    if os.fspath(path).lower().endswith(".onnx"):
-        import cnn.onnx
-
-        return cnn.onnx.load(path)
-    reader = specs.LayerReader(layers)
-    description, tensors = read(path)
-    try:
-        return rebuild(description, tensors, reader)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def describe(model: Sequential) -> dict[str, Any]:
+def describe(model: Meaning) -> dict[str, Any]:
     """Everything about `model` but its tensors, as plain data."""
-    description: dict[str, Any] = specs.plain(
-        {
-            **describe_network(model),
-            "input_range": model.input_range,
-            "classes": model.classes,
-            "picture": None if model.picture is None else model.picture.to_config(),
-        }
-    )
-    return description
+    return {**plain(describe_network(model)), **annotations(model)}
+
+
+def annotations(model: Meaning) -> dict[str, Any]:
+    """What `model` knows beyond its architecture, as plain data."""
+    name, options = model._task_options
+    return {
+        "task": model.task,
+        "task_options": plain(options) if name == model.task else {},
+        "classes": plain(model.classes),
+        "input_rule": model.input_rule and model.input_rule.to_config(),
+        "precision": model.precision,
+    }
+
+
+def annotate(model: Meaning, description: Mapping[str, Any]) -> None:
+    """The reverse of `annotations`, for a description of any format."""
+    classes = description.get("classes")
+    if classes is not None and not (
+        isinstance(classes, list) and all(isinstance(label, int | float | str) for label in classes)
+    ):
+        raise ValueError(f"classes must be a list of numbers or text, not {reprlib.repr(classes)}")
+    model.classes = classes
+    if (name := description.get("task")) is not None:
+        options = description.get("task_options") or {}
+        model.set_task(dataclasses.replace(task_named(name)(classes), **options))
+    model.input_rule = input_rule_in({"input_shape": model.input_shape, **description})
+    model.precision = description.get("precision", "float32")
+
+
+def input_rule_in(description: Mapping[str, Any]) -> InputRule | None:
+    if "input_range" in description or "picture" in description:
+        parts = (description.get(key) for key in ("input_shape", "picture", "input_range"))
+        return InputRule.from_format_1(*parts)
+    config = description.get("input_rule")
+    return None if config is None else InputRule.from_config(config)
 
 
 def encode(description: Mapping[str, Any], tensors: Tensors) -> bytes:
@@ -105,10 +115,10 @@ def read(path: Path) -> tuple[dict[str, Any], Tensors]:
             f"{path} holds weights but no architecture: build the model, then call "
             "model.load_state_dict(safetensors.numpy.load_file(path))"
         )
-    if (version := description.get("format_version")) != FORMAT_VERSION:
+    if (version := description.get("format_version")) not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"{path} has format version {reprlib.repr(version)}, and this cnn reads version "
-            f"{FORMAT_VERSION}: load it with the cnn that wrote it"
+            f"{path} has format version {reprlib.repr(version)}, and this cnn reads versions "
+            f"up to {FORMAT_VERSION}: load it with the cnn that wrote it"
         )
     if description.pop("checksum", None) != _checksum(description, tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match; restore it from a copy")
@@ -121,30 +131,3 @@ def _checksum(description: Mapping[str, Any], tensors: Tensors) -> int:
         crc = zlib.crc32(f"{key}{tensor.dtype.str}{tensor.shape}".encode(), crc)
         crc = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, crc)
     return crc
-
-
-def rebuild(description: dict[str, Any], tensors: Tensors, reader: specs.LayerReader) -> Sequential:
-    """The reverse of `describe`."""
-    weights = {k: v for k, v in tensors.items() if not k.startswith(TRAINING)}
-    model: Any = specs.rebuild_network(description, weights, reader.types.values())
-    annotate(model, description)
-    return model
-
-
-def annotate(model: Sequential, description: dict[str, Any]) -> None:
-    """Give `model` the classes and preprocessing in `description`."""
-    model.classes = _list(description, "classes", (int, float, str))
-    if (bounds := _list(description, "input_range", (int, float))) is not None:
-        if len(bounds) != 2 or not all(map(math.isfinite, bounds)):
-            raise ValueError(f"input_range must be two finite numbers, not {reprlib.repr(bounds)}")
-        model.input_range = (bounds[0], bounds[1])
-    if (picture := description.get("picture")) is not None:
-        model.picture = Picture.from_config(picture)
-
-
-def _list(description: dict[str, Any], key: str, types: tuple[type, ...]) -> list[Any] | None:
-    value = description.get(key)
-    if value is None or (isinstance(value, list) and all(isinstance(x, types) for x in value)):
-        return value
-    kinds = " or ".join(kind.__name__ for kind in types)
-    raise ValueError(f"{key} must be a list of {kinds}, not {reprlib.repr(value)}")

@@ -1,13 +1,22 @@
-"""All that resuming needs, and its form as last.safetensors."""
+"""All that resuming needs, its form as last.safetensors, and when a run's files are written."""
 
+import contextlib
 import dataclasses
 import json
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from cnn.models import modelfile
+from cnn.models.meaning import Meaning
 from cnn.models.modelfile import TRAINING, Tensors
-from cnn.training.history import Curve, History
+from cnn.training.folder import LAST, MODEL, RunFolder
+from cnn.training.history import History
+
+CHECKPOINT_SECONDS = 60.0  # within a long epoch
+LARGE_BYTES = 4 << 20  # a checkpoint past this may take longer to write than an epoch to run
+WRITING_SHARE = 0.05  # of the run, for such checkpoints
 
 
 @dataclass
@@ -16,11 +25,14 @@ class Position:
 
     lr: float  # the optimiser's own rate, before the schedule
     first_epoch: int  # epochs of this trainer's earlier fits, so that no shuffle repeats
-    step: int = 0  # within the epoch, like the next two
+    step: int = 0  # within the epoch, like the next three
     loss_sum: float = 0.0
     correct: int = 0
+    counted: int = 0  # the labels, of samples or pixels, that were not ignored
     averaged_steps: int = 0
     finished: bool = False
+    target_scale: list[list[float]] | None = None  # means and deviations, if standardised
+    from_format_1: bool = False  # it splits without regard to copies, and trusts any validation
 
 
 @dataclass
@@ -32,6 +44,7 @@ class Checkpoint:
     history: History
     weights: Tensors
     groups: dict[str, Tensors] = field(default_factory=dict)
+    description: dict[str, Any] = field(default_factory=dict)  # of the model, or its annotations
 
     def encode(self, model_description: dict[str, Any]) -> bytes:
         """A model file of the latest weights, with the rest beside them."""
@@ -49,14 +62,14 @@ class Checkpoint:
     def read(cls, path: str) -> "Checkpoint":
         description, tensors = modelfile.read(path)
         try:
-            training = description["training"]
-            history = History(**training["history"])
-            history.curve = Curve(**training["history"]["curve"])
-            checkpoint = cls(
-                dict(training["settings"]), Position(**training["position"]), history, {}
-            )
+            training = description.pop("training")
+            position, history = Position(**training["position"]), training["history"]
+            checkpoint = cls(dict(training["settings"]), position, History.from_dict(history), {})
+            if description["format_version"] == 1:
+                checkpoint._migrate()
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is not a checkpoint: choose another folder") from error
+        checkpoint.description = description
         for name, tensor in tensors.items():
             if name.startswith(TRAINING):
                 group, _, key = name.removeprefix(TRAINING).partition("/")
@@ -64,6 +77,37 @@ class Checkpoint:
             else:
                 checkpoint.weights[name] = tensor
         return checkpoint
+
+    def _migrate(self) -> None:
+        settings, position = self.settings, self.position
+        position.from_format_1, position.counted = True, position.step * settings["batch_size"]
+        if settings["validation"]:
+            self.history.monitor = "accuracy" if settings["classes"] else "loss"
+        if settings["classes"] is None:  # its task was not worked out, nor its labels named
+            del settings["classes"]
+        settings["balance"] = False
+
+    def refuse_changes(self, current: dict[str, Any], folder: str) -> None:
+        """Raise unless the settings of this saved run are the current ones."""
+        saved, current = self.settings, json.loads(json.dumps(current, default=str))
+        if self.position.from_format_1:
+            changed = [key for key in saved if not _extends(current.get(key), saved[key])]
+        else:
+            changed = [key for key in saved | current if saved.get(key) != current.get(key)]
+        if changed:
+            raise ValueError(
+                f"{folder} was started with other settings ({', '.join(changed)}): resume it with "
+                "the same ones, or choose another folder"
+            )
+
+
+def _extends(new: Any, old: Any) -> bool:
+    """Whether `new` is `old`, but for arguments that classes have gained since format 1."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return all(_extends(new.get(key), value) for key, value in old.items())
+    if isinstance(new, list) and isinstance(old, list):
+        return len(new) == len(old) and all(map(_extends, new, old))
+    return bool(new == old) or (isinstance(old, str) and str(new).startswith(f"{old[:-1]}, "))
 
 
 def identify(part: Any) -> Any:
@@ -75,15 +119,47 @@ def identify(part: Any) -> Any:
     return getattr(part, "__name__", type(part).__name__)
 
 
-def refuse_changes(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
-    """Raise unless the settings of a saved run are the current ones."""
-    changed = [key for key in saved | current if _text(saved.get(key)) != _text(current.get(key))]
-    if changed:
-        raise ValueError(
-            f"{folder} was started with other settings ({', '.join(changed)}): resume it with "
-            "the same ones, or choose another folder"
-        )
+class Saver:
+    """Keeps the best model and the checkpoint in `folder`. `current` gives the run's state."""
 
+    def __init__(
+        self, folder: RunFolder, model: Meaning, current: Callable[[], Checkpoint]
+    ) -> None:
+        self.folder, self._model, self._current = folder, model, current
+        self._written: Tensors | None = None
+        self._saved_at, self._rest = time.monotonic(), 0.0
 
-def _text(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=str)
+    def read(self) -> Checkpoint | None:
+        return Checkpoint.read(self.folder.file(LAST)) if self.folder.has(LAST) else None
+
+    def write_start(self, best: Tensors, finished: bool) -> None:
+        """A kill may have left the model an epoch ahead, and anything may have damaged it."""
+        if finished:
+            with contextlib.suppress(OSError, ValueError):
+                modelfile.read(self.folder.file(MODEL))
+                return
+        self.write_best(best)
+        if not self.folder.has(LAST):
+            self._write(best)
+
+    def write_if_overdue(self, best: Tensors) -> None:
+        if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+            self._write(best)
+
+    def write_epoch(self, best: Tensors, finished: bool) -> None:
+        if finished or time.monotonic() - self._saved_at >= self._rest:
+            self._write(best)
+
+    def write_best(self, best: Tensors) -> None:
+        if best and best is not self._written:
+            self.folder.write(MODEL, modelfile.encode(modelfile.describe(self._model), best))
+            self._written = best
+
+    def _write(self, best: Tensors) -> None:
+        began = time.monotonic()
+        self.write_best(best)
+        data = self._current().encode(modelfile.describe(self._model))
+        self.folder.write(LAST, data)
+        self._saved_at = time.monotonic()
+        rest = (self._saved_at - began) / WRITING_SHARE if len(data) > LARGE_BYTES else 0
+        self._rest = min(rest, CHECKPOINT_SECONDS)

@@ -5,22 +5,21 @@ import math
 import numpy as np
 
 from cnn.core.arrays import Array
+from cnn.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss
 from cnn.training.history import History
-from cnn.training.task import Task
+from cnn.training.problem import Problem
 
 PARTS = 10  # the loss curve is judged by the means of this many parts
+_APPLIED_BY: dict[type, str] = {CrossEntropyLoss: "Softmax", BCEWithLogitsLoss: "Sigmoid"}
 
 
 class DivergenceError(ValueError, FloatingPointError):
     """The loss or the weights stopped being finite."""
 
 
-def divergence_cause(task: Task, lr: float, steps_done: int) -> str:
+def divergence_cause(problem: Problem, lr: float, steps_done: int) -> str:
     """The likeliest reason for a loss that is not finite."""
-    low, high = task.input_range
-    targets = task.training.targets
-    if targets.dtype.kind == "f" and not np.isfinite([targets.min(), targets.max()]).all():
-        return "the targets hold NaN or infinite values: remove those samples"
+    low, high = (problem.rule and problem.rule.input_range) or (0, 1)
     if max(-low, high) > 30:
         return f"the inputs run from {low:g} to {high:g}: scale them to about 1, or pass uint8"
     if steps_done == 0:
@@ -28,12 +27,12 @@ def divergence_cause(task: Task, lr: float, steps_done: int) -> str:
     return f"the learning rate {lr:g} is likely too high: try {lr / 10:g}"
 
 
-def diagnose(history: History, task: Task, lr: float) -> list[str]:
+def diagnose(history: History, problem: Problem, lr: float, balanced: bool) -> list[str]:
     """What is wrong with the run so far, the root cause first."""
-    if task.softmax_twice:
+    if (layer := _APPLIED_BY.get(type(problem.loss), "")).lower() == problem.ending:
         return [
-            "The model ends in Softmax, and CrossEntropyLoss applies it again, which slows "
-            "learning. Leave that layer out: predict_proba gives probabilities without it."
+            f"The model ends in {layer}, and {type(problem.loss).__name__} applies it again, which "
+            "slows learning. Leave that layer out: predict_proba gives probabilities without it."
         ]
     losses = history.curve.points()[1]
     if len(losses) < 2 * PARTS:
@@ -41,25 +40,34 @@ def diagnose(history: History, task: Task, lr: float) -> list[str]:
     parts = np.array([part.mean() for part in np.array_split(losses, PARTS)])
     # How far chance alone moves the mean of a part.
     noise = 4 / math.sqrt(sum(history.curve.samples) / PARTS)
-    problem = (
-        _stuck_at_chance(history, task, parts, lr)
-        or _unstable(parts, noise, lr)
-        or _overfitting(history, task)
-        or _low_accuracy(history, task, parts, lr)
-    )
-    return [problem] if problem else []
+    shares = _class_shares(problem, balanced) if history.accuracy else None
+    if shares is None:
+        found = _unstable(parts, noise, lr)
+    else:
+        found = (
+            _stuck_at_chance(history, shares, problem.task.outputs, parts, lr)
+            or _unstable(parts, noise, lr)
+            or _overfitting(history, len(problem.validation or ()))
+            or _low_accuracy(history, shares.max(), parts, lr)
+        )
+    return [found] if found else []
 
 
-def _class_shares(task: Task) -> Array:
-    counts = np.bincount(task.training.labels)
-    return np.asarray(counts[counts > 0] / counts.sum())
+def _class_shares(problem: Problem, balanced: bool) -> Array | None:
+    """Of the training draws, if each sample has a class."""
+    if (strata := problem.strata()) is None:
+        return None
+    counts = np.bincount(strata[strata >= 0], minlength=1).clip(0, 1 if balanced else None)
+    return np.asarray(counts[counts > 0] / counts.sum()) if counts.any() else None
 
 
-def _stuck_at_chance(history: History, task: Task, parts: Array, lr: float) -> str | None:
-    if not history.accuracy or len(shares := _class_shares(task)) < 2:
+def _stuck_at_chance(
+    history: History, shares: Array, classes: int, parts: Array, lr: float
+) -> str | None:
+    if len(shares) < 2:
         return None
     # Guessing by the classes' frequencies reaches their entropy: ln(classes) if they are even.
-    entropy, classes = -float(shares @ np.log(shares)), task.output_shape[0]
+    entropy = -float(shares @ np.log(shares))
     level = parts[-2:].mean()
     guessing = 1 - history.accuracy[-1] > 0.85 * (1 - shares.max())
     if not (guessing and 0.97 * entropy < level < 1.1 * math.log(classes)):
@@ -89,11 +97,11 @@ def _unstable(parts: Array, noise: float, lr: float) -> str | None:
     return None
 
 
-def _overfitting(history: History, task: Task) -> str | None:
-    if not history.accuracy or task.validation is None:
+def _overfitting(history: History, held_out: int) -> str | None:
+    if not held_out:
         return None
     training, validation = history.accuracy[-1], history.validation_accuracy[-1]
-    standard_error = math.sqrt(validation * (1 - validation) / len(task.validation))
+    standard_error = math.sqrt(validation * (1 - validation) / held_out)
     if training - validation <= max(0.05, 2 * standard_error):
         return None
     return (
@@ -102,10 +110,7 @@ def _overfitting(history: History, task: Task) -> str | None:
     )
 
 
-def _low_accuracy(history: History, task: Task, parts: Array, lr: float) -> str | None:
-    if not history.accuracy:
-        return None
-    guessing = _class_shares(task).max()
+def _low_accuracy(history: History, guessing: float, parts: Array, lr: float) -> str | None:
     accuracy = max(history.accuracy[-1:] + history.validation_accuracy[-1:])
     if accuracy >= guessing + 0.6 * (1 - guessing):
         return None
@@ -117,7 +122,7 @@ def _low_accuracy(history: History, task: Task, parts: Array, lr: float) -> str 
         )
     if parts[-2:].mean() < 0.9 * parts[4:6].mean():  # still learning
         return None
-    which = "Training and validation accuracy are both" if task.validation else "Accuracy is"
+    which = "Training and validation accuracy are both" if history.validation else "Accuracy is"
     return (
         f"{which} stuck low, at {accuracy:.1%} or less: the model underfits. Use a larger "
         "one, more epochs, another learning rate, or less augmentation and weight decay."

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import time
 from types import TracebackType
@@ -19,18 +20,32 @@ RUNS = "runs"
 
 
 class RunFolder:
-    """Holds the lock on `path` until closed. The system frees it if the process is killed."""
+    """Holds the lock on `path` until closed. The system frees it if the process is killed.
+
+    It keeps to the folder that it locked, even if that is renamed and another takes its place.
+    """
 
     def __init__(self, path: str | os.PathLike[str], resume: bool) -> None:
-        self.path = os.fspath(path)
+        self._path = path = os.path.expanduser(path)
         self._created = not os.path.lexists(path)
         os.makedirs(path, exist_ok=True)
         self._lock = os.open(path, os.O_RDONLY)
+        _open.add(self)
         try:
             self._claim(resume)
         except BaseException:
-            os.close(self._lock)
+            self._close()
             raise
+
+    @property
+    def path(self) -> str:
+        """Where the folder is now, if the system can tell."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(self._path), os.fstat(self._lock)):
+                return self._path
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/self/fd/{self._lock}")
+        return self._path
 
     def _claim(self, resume: bool) -> None:
         try:
@@ -60,24 +75,42 @@ class RunFolder:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._created:
-            with contextlib.suppress(OSError):
-                os.rmdir(self.path)  # succeeds only if nothing was written
-        fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child shares the lock, and may live on
+        if self in _open:
+            if self._created:
+                with contextlib.suppress(OSError):
+                    os.rmdir(self.path)  # succeeds only if nothing was written
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # a child may not have closed its copy yet
+            self._close()
+
+    def _close(self) -> None:
+        self._path = self.path
+        _open.discard(self)
         os.close(self._lock)
+        self._lock = -1
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
 
     def has(self, name: str) -> bool:
-        return os.path.lexists(self.file(name))
+        return name in os.listdir(self._lock)
 
     def write(self, name: str, data: bytes) -> None:
         """Make the file hold `data`, leaving it untouched if it does already."""
-        with contextlib.suppress(FileNotFoundError), open(self.file(name), "rb") as file:
+        opener = functools.partial(os.open, dir_fd=self._lock)
+        with contextlib.suppress(FileNotFoundError), open(name, "rb", opener=opener) as file:
             if os.fstat(file.fileno()).st_size == len(data) and file.read() == data:
                 return
-        write_atomically(self.file(name), data)
+        write_atomically(self.file(name), data, self._lock)
+
+
+def _let_go() -> None:
+    """A forked child shares its parent's locks, and would keep them if the parent were killed."""
+    for folder in list(_open):
+        folder._close()
+
+
+_open: set[RunFolder] = set()
+os.register_at_fork(after_in_child=_let_go)
 
 
 def new_run_path() -> str:

@@ -1,33 +1,35 @@
 """One call of `fit`: epochs of steps, validation, and the checkpoints between them."""
 
-import itertools
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from cnn.data.pictures import infer_picture
-from cnn.models import modelfile, specs
+from cnn.core.arrays import Array
+from cnn.models import modelfile
+from cnn.models.description import describe_network, plain
 from cnn.models.modelfile import Tensors
-from cnn.training import averaging, diagnosis, metrics, statistics
+from cnn.models.module import Module
+from cnn.models.tiling import Tiler
+from cnn.nn.optim import Optimizer
+from cnn.training import diagnosis
 from cnn.training.batches import Batches, Chunk
-from cnn.training.checkpoint import Checkpoint, Position, identify, refuse_changes
-from cnn.training.folder import LAST, MODEL, RunFolder
+from cnn.training.checkpoint import Checkpoint, Position, Saver, identify
+from cnn.training.evaluation import Evaluation, Metrics, mean_loss, named_metrics
+from cnn.training.features import Learner
+from cnn.training.folder import MODEL, RunFolder
 from cnn.training.history import History
+from cnn.training.problem import NOISY_JUDGE, Problem
 from cnn.training.progress import Progress
 from cnn.training.recipe import Recipe
-from cnn.training.samples import fingerprint
-from cnn.training.task import Task
+from cnn.training.samples import Inputs
+from cnn.training.statistics import Statistics
 from cnn.training.team import Team
-
-if TYPE_CHECKING:
-    from cnn.training.trainer import Trainer
-
-Callback = Callable[["Trainer", History], object]
-
-CHECKPOINT_SECONDS = 60.0  # within a long epoch
+from cnn.training.units import Units
+from cnn.training.weights import Snapshots, update_mean
 
 
 class Loop:
@@ -35,162 +37,226 @@ class Loop:
 
     def __init__(
         self,
-        trainer: "Trainer",
-        task: Task,
+        model: Module,
+        optimizer: Optimizer,
+        problem: Problem,
         recipe: Recipe,
         team: Team,
-        callbacks: Sequence[Callback] = (),
         progress: bool = True,
+        *,
+        callbacks: Sequence[Callable[[History], object]] = (),
+        metrics: Metrics = (),
+        first_epoch: int = 0,
     ) -> None:
-        if recipe.patience is not None and task.validation is None:
-            raise ValueError("patience needs validation data: give validation a share such as 0.1")
-        self.trainer, self.task, self.recipe, self.team = trainer, task, recipe, team
-        self.model, self.optimizer = trainer.model, trainer.optimizer
-        self.callbacks = callbacks
-        self.batches = Batches(task.training, recipe, self.model.min_batch(task.input_shape))
-        self.progress = Progress(recipe.epochs, self.batches.steps, progress and team.rank == 0)
-        self.position = Position(self.optimizer.lr, trainer.epochs_done)
-        self.history = History()
+        self.model, self.optimizer, self.problem = model, optimizer, problem
+        self.recipe, self.team, self.callbacks = recipe, team, callbacks
+        self.metrics = named_metrics(metrics)
+        needs = {"patience": recipe.patience, "monitor": recipe.monitor, "metrics": metrics}
+        for name in filter(needs.__getitem__, needs if problem.validation is None else ()):
+            raise ValueError(f"{name} needs validation data: give validation a share such as 0.1")
+        self._use(Learner(model, problem.training, problem.validation))
+        self.progress = Progress(recipe.epochs, progress and team.rank == 0)
+        self.position = Position(optimizer.lr, first_epoch)
+        self.history = History(monitor=self._checked_monitor())
         self.best: Tensors = {}
         self.mean: Tensors = {}
-        self.folder: RunFolder | None = None
         self.settings: dict[str, Any] = {}
-        self._clock = self._saved_at = time.monotonic()
+        self._saver: Saver | None = None
+        self._units: Units | None = None
+        self._weights = Snapshots(model)
+        self._clock = time.monotonic()
 
     @property
     def steps_done(self) -> int:
         return self.history.epochs * self.batches.steps + self.position.step
 
+    def first_batch(self) -> tuple[Inputs, Array]:
+        inputs, encoded = next(next(self.batches.chunks(0)).batches())
+        return inputs, self.problem.for_loss(encoded)
+
     def begin(self, folder: RunFolder | None, **other_settings: Any) -> None:
         """Continue from the checkpoint in `folder`, or write the first. Only rank 0 has one."""
-        model, task = self.model, self.task
-        self.folder = folder
-        if folder is not None or self.team.size > 1:
+        model, problem, team = self.model, self.problem, self.team
+        self._saver = saver = folder and Saver(folder, model, self._checkpoint)
+        saved = team.from_leader(lambda: saver and saver.read())
+        if saved is not None and saved.position.from_format_1:
+            problem.split(copies_together=False)
+            self._use(Learner(model, problem.training, problem.validation))
+        if folder is not None or team.size > 1:
             self.settings = self._settings() | other_settings
-        leaders = self.team.from_leader(lambda: self.settings)
-        if self.team.total(np.array([int(self.settings != leaders)])).any():
+        if not team.agrees(self.settings):
             raise ValueError("the ranks have different data or settings: give all the same")
-        start = self.team.from_leader(self._starting_point)
+        if saved is not None:
+            team.from_leader(lambda: saved.refuse_changes(self.settings, folder.path))  # type: ignore[union-attr]
+        problem.describe(model)
+        start = saved or team.from_leader(self._start)
         if start is not None:
             self._restore(start)
-        model.classes, model.input_range = task.classes, task.input_range
-        if model.picture is None or model.picture.shape != task.input_shape:
-            model.picture = infer_picture(task.training.images)
-        self.team.from_leader(self._write_start)
+        if (scale := self.position.target_scale) is not None:
+            self._units = Units.of(model.graph(), *map(np.array, scale))
+        team.from_leader(lambda: saver and saver.write_start(self.best, self.position.finished))
 
     def run(self) -> History:
         """Train to the end, and leave the model with its best weights."""
-        position, history = self.position, self.history
-        stepper = self.team.stepper(self.model, self.optimizer, self.task.loss)
-        lr = self.optimizer.lr
-        self._clock = time.monotonic()
+        lr, self._clock = self.optimizer.lr, time.monotonic()
         try:
-            if not position.finished:
-                self.progress.start(self.steps_done)
-            while not position.finished:
-                self._train_epoch(stepper)
+            if not self.position.finished:
+                self._skip_frozen_body()
+                self.progress.start(self.batches.steps, self.steps_done)
+            while not self.position.finished:
+                self._train_epoch()
         except diagnosis.DivergenceError:
-            self._keep_best()
+            self._weights.load(self.best)
+            self.team.from_leader(lambda: self._saver and self._saver.write_best(self.best))
             raise
         finally:
             self.optimizer.lr = lr
             self.progress.close()
-        self._keep_best()
-        self.trainer.epochs_done = position.first_epoch + history.epochs
-        for problem in history.problems:
+        self._weights.load(self.best)
+        for problem in self.history.problems:
             self.progress.say(f"warning: {problem}")
-        return history
+        return self.history
 
-    def _train_epoch(self, stepper: Any) -> None:
-        position, history = self.position, self.history
-        for chunk in self.batches.chunks(position.first_epoch + history.epochs, position.step):
-            self._train_chunk(stepper, chunk)
-            if position.step < self.batches.steps:
-                self.team.from_leader(self._write_if_overdue)
+    def _use(self, learner: Learner) -> None:
+        problem, model = self.problem, learner.model
+        strata = problem.strata() if self.recipe.balance and problem.uneven else None
+        self._learner = learner
+        self.batches = Batches(
+            learner.training, self.recipe, model.min_batch(model.input_shape), strata
+        )
+        self._stepper = self.team.stepper(model, self.optimizer, problem.loss)
+        self._statistics = Statistics(model.graph(training=True))
+
+    def _skip_frozen_body(self) -> None:
+        if self.recipe.augment or self.recipe.epochs == 1:
+            return
+        whole = Learner(self.model, self.problem.training, self.problem.validation)
+        if (body := whole.frozen_body()) != self._learner.body:
+            self._use(whole if body is None else whole.after(body))
+
+    def _train_epoch(self) -> None:
+        position, saver = self.position, self._saver
+        for chunk in self.batches.chunks(position.first_epoch + self.history.epochs, position.step):
+            self._train_chunk(chunk)
+            # An iterable would shuffle anew, so it can be taken up again only at its start.
+            if position.step < self.batches.steps and self.problem.training.source.shuffled_by_us:
+                self.team.from_leader(lambda: saver and saver.write_if_overdue(self.best))
         self._end_epoch()
-        self.team.from_leader(self._write_epoch)
+        self.team.from_leader(lambda: saver and saver.write_epoch(self.best, position.finished))
 
-    def _train_chunk(self, stepper: Any, chunk: Chunk) -> None:
+    def _train_chunk(self, chunk: Chunk) -> None:
         position, recipe, optimizer = self.position, self.recipe, self.optimizer
-        done = self.steps_done
+        problem, stepper, units, done = self.problem, self._stepper, self._units, self.steps_done
         times = (done + 0.5 + np.arange(chunk.steps)) / self.batches.steps
         rates = np.broadcast_to(recipe.schedule(position.lr, times, recipe.epochs), times.shape)
-        images, targets = chunk.images, self.task.for_loss(chunk.targets)
+        counted = np.add.reduceat(problem.task.counted(chunk.targets), chunk.edges[:-1]).tolist()
+        targets = problem.for_loss(units.standardise(chunk.targets) if units else chunk.targets)
+        steps = zip(chunk._replace(targets=targets).batches(), rates.tolist(), counted, strict=True)
         results, correct = [], 0
-        for (start, stop), lr in zip(itertools.pairwise(chunk.edges), rates.tolist(), strict=True):
-            optimizer.lr = lr
-            results.append(stepper(images[start:stop], targets[start:stop]))
-            correct += stepper.correct
+        with units.standardised() if units else contextlib.nullcontext():
+            for batch, lr, count in steps:
+                optimizer.lr = lr
+                results.append(stepper(*batch) if count else 0)  # or its mean would be 0 / 0
+                correct += count and stepper.correct
 
         totals = self.team.total(np.array([*results, correct], np.float64))
         sizes = np.diff(chunk.edges)
-        losses = self.task.per_sample(totals[:-1], sizes)
+        losses = totals[:-1] / (sizes if problem.loss_is_a_sum else 1)
+        losses *= units.loss_factor(problem.loss) if units else 1
         if not np.isfinite(losses).all():
             raise self._divergence("loss", done + int(np.isfinite(losses).argmin()))
-        self.team.share_statistics(self.model)
+        self.team.share_statistics(self._statistics.parameters)
         loss_sum = float((losses * sizes).sum())
         position.step += chunk.steps
         position.loss_sum += loss_sum
         position.correct += int(totals[-1])
+        position.counted += sum(counted)
         self.history.curve.add(times, recipe.epochs, sizes, losses, rates)
         if recipe.average and times[-1] > (1 - recipe.average) * recipe.epochs:
             position.averaged_steps += chunk.steps
-            share = chunk.steps / position.averaged_steps
-            averaging.update_mean(self.mean, self.model.state_dict(), share)
-        self.progress.advance(chunk.steps, len(images), loss_sum / len(images), optimizer.lr)
+            update_mean(self.mean, self._weights.take(), chunk.steps / position.averaged_steps)
+        self.progress.advance(chunk.steps, len(targets), loss_sum / len(targets), optimizer.lr)
 
     def _end_epoch(self) -> None:
         position, history, recipe = self.position, self.history, self.recipe
-        candidate = averaging.averaged_model(self.model, self.mean) if self.mean else self.model
-        if self.mean or statistics.lag(candidate, self.batches.steps):
-            statistics.measure(candidate, self.batches, position.first_epoch + history.epochs)
-        weights = candidate.state_dict()
-        if not all(np.isfinite(tensor).all() for tensor in weights.values()):
-            raise self._divergence("weights", self.steps_done)
-        self._validate(candidate)
-        count = len(self.task.training)
-        history.loss.append(position.loss_sum / count)
-        if self.task.loss.takes_labels:
-            history.accuracy.append(position.correct / count)
+        weights, noise = self._judge()
+        history.loss.append(position.loss_sum / len(self.problem.training))
+        if self.problem.loss.takes_labels:
+            history.accuracy.append(position.correct / max(position.counted, 1))
         history.lr.append(self.optimizer.lr)
-        position.step, position.loss_sum, position.correct = 0, 0.0, 0
-        if history.last_is_best():
+        position.step, position.loss_sum, position.correct, position.counted = 0, 0.0, 0, 0
+        record = history.record_epoch()
+        if record == history.epochs or np.ptp(history.merits()[[record - 1, -1]]) < noise:
             history.best_epoch, self.best = history.epochs, weights
         self._count_time()
         self.progress.epoch(history)
 
         self.optimizer.lr = position.lr
-        votes = [bool(callback(self.trainer, history)) for callback in self.callbacks]
+        votes = [bool(callback(history)) for callback in self.callbacks]
         position.lr = self.optimizer.lr
         stop = bool(self.team.total(np.array([sum(votes)]))[0])
-        if history.epochs - history.best_epoch == recipe.patience:
+        if history.epochs - record == recipe.patience:
             stop = True
-            self.progress.say(f"stopping: no better on validation since epoch {history.best_epoch}")
+            self.progress.say(f"stopping: no better on validation since epoch {record}")
         position.finished = stop or history.epochs == recipe.epochs
         if position.finished:
-            history.problems = diagnosis.diagnose(history, self.task, position.lr)
+            balanced = self.batches.strata is not None
+            history.problems = diagnosis.diagnose(history, self.problem, position.lr, balanced)
+        elif self.callbacks:  # one may have frozen or thawed a layer
+            self._statistics = Statistics(self._learner.model.graph(training=True))
+            self._skip_frozen_body()
 
-    def _validate(self, model: Any) -> None:
-        task, samples = self.task, self.task.validation
-        if samples is None:
-            return
-        sums = np.zeros(2)
-        for positions, output in metrics.outputs(model, samples, self.team):
-            targets = samples.targets[samples.rows[positions]]
-            loss, _ = task.loss(output, task.for_loss(targets))
-            sums[0] += task.per_sample(loss, len(targets)) * len(targets)
-            if task.classes is not None:
-                sums[1] += np.sum(output.argmax(axis=1) == targets)
-        loss, accuracy = (self.team.total(sums) / len(samples)).tolist()
-        if not math.isfinite(loss):
+    def _judge(self) -> tuple[Tensors, float]:
+        """The epoch's weights, and by how much they may fall short of the record by chance."""
+        position, history, held = self.position, self.history, self._learner.validation
+        is_last = history.epochs + 1 == self.recipe.epochs
+        is_used = (
+            is_last or held or self.callbacks or self.settings
+        )  # the last: for files, or ranks
+        with self._weights.trying(self.mean):
+            if is_used and (self.mean or self._statistics.lag(self.batches.steps)):
+                chunks = self.batches.chunks(position.first_epoch + history.epochs)
+                self._statistics.measure(self._learner.model, chunks)
+            weights = self._weights.take()
+            if not self._weights.finite:
+                raise self._divergence("weights", self.steps_done)
+            if held is None:
+                return weights, 0
+            result = self._evaluate(held)
+        if not math.isfinite(result["loss"]):
             raise self._divergence("validation loss", self.steps_done)
-        self.history.validation_loss.append(loss)
-        if task.classes is not None:
-            self.history.validation_accuracy.append(accuracy)
+        for name, value in result.items():
+            history.validation.setdefault(name, []).append(value)
+        history.monitor = history.monitor or next(iter(result))
+        is_noisy = len(held) < NOISY_JUDGE and not (self.recipe.monitor or position.from_format_1)
+        return weights, 2 * result.task.noise(result.records) if is_noisy else 0
+
+    def _evaluate(self, samples: Any) -> Evaluation:
+        problem, units = self.problem, self._units
+        plain_loss = mean_loss(problem.loss, problem.task)
+
+        def loss(outputs: Array, encoded: Array) -> float:
+            if units is None:
+                return plain_loss(outputs, encoded)
+            standard = plain_loss(units.standardise(outputs), units.standardise(encoded))
+            return standard * units.loss_factor(problem.loss)
+
+        parts: dict[str, Any] = {"task": problem.task, "loss": loss, "metrics": self.metrics}
+        return Evaluation.of(self._learner.model, samples, "validation", self.team, **parts)
+
+    def _checked_monitor(self) -> str | None:
+        if (monitor := self.recipe.monitor) is None:
+            return None
+        names = [*self.problem.task.measure_names, "loss", *self.metrics]
+        if (name := monitor.removeprefix("-").removeprefix("validation_")) not in names:
+            raise ValueError(f"monitor must be one of {', '.join(names)}, not {monitor!r}")
+        if name == "balanced_accuracy":
+            self.problem.report_balanced_accuracy()
+        return "-" * monitor.startswith("-") + name
 
     def _divergence(self, what: str, steps_done: int) -> diagnosis.DivergenceError:
-        cause = diagnosis.divergence_cause(self.task, self.position.lr, steps_done)
-        kept = f" in {self.folder.file(MODEL)}" if self.folder else ""
+        cause = diagnosis.divergence_cause(self.problem, self.position.lr, steps_done)
+        kept = f" in {self._saver.folder.file(MODEL)}" if self._saver else ""
         best = f". The weights of epoch {self.history.best_epoch} are kept{kept}"
         return diagnosis.DivergenceError(
             f"the {what} stopped being finite in epoch {self.history.epochs + 1}, after "
@@ -202,47 +268,44 @@ class Loop:
         self.history.seconds += now - self._clock
         self._clock = now
 
-    def _keep_best(self) -> None:
-        if self.best:
-            self.model.load_state_dict(self.best)
-
     def _settings(self) -> dict[str, Any]:
-        task, held = self.task, self.task.validation
-        arrays = [task.training.images, task.training.targets]
-        if held is not None and held.images is not task.training.images:
-            arrays += [held.images, held.targets]
-        settings: dict[str, Any] = specs.plain(
-            vars(self.recipe)
-            | {
-                "schedule": identify(self.recipe.schedule),
-                "augment": [identify(part) for part in self.recipe.augment],
-                "model": specs.describe_layer(self.model),
-                "optimizer": identify(self.optimizer),
-                "loss": identify(task.loss),
-                "data": fingerprint(*arrays),
-                "classes": task.classes,
-                "validation": 0 if held is None else len(held),
-            }
-        )
-        return settings
+        problem = self.problem
+        settings = vars(self.recipe) | {
+            "schedule": identify(self.recipe.schedule),
+            "augment": [identify(part) for part in self.recipe.augment],
+            "model": describe_network(self.model)["network"],
+            "precision": self.model.precision,
+            "optimizer": identify(self.optimizer),
+            "loss": identify(problem.given_loss),
+            "metrics": list(self.metrics),
+            "data": problem.fingerprint(),
+            "task": problem.task.name,
+            "classes": problem.task.classes,
+            "validation": len(problem.validation or ()),
+        }
+        return dict(plain(settings))
 
-    def _starting_point(self) -> Checkpoint | None:
-        """The saved checkpoint; else, in a team, the leader's state for all to start from."""
-        if self.folder is None or not self.folder.has(LAST):
-            return self._checkpoint() if self.team.size > 1 else None
-        saved = Checkpoint.read(self.folder.file(LAST))
-        refuse_changes(saved.settings, self.settings, self.folder.path)
-        return saved
+    def _start(self) -> Checkpoint | None:
+        """Prepare a new run. In a team, all start from the state that this returns."""
+        problem = self.problem
+        scale = problem.task.target_scale(problem.targets, problem.loss)
+        if scale is not None and (units := Units.of(self.model.graph(), *scale)) is not None:
+            inputs, targets = problem.training.read(slice(self.recipe.batch_size))
+            units.adopt(Tiler(self.model)(inputs), targets)
+            self.position.target_scale = plain(scale)
+        return self._checkpoint() if self.team.size > 1 else None
 
     def _checkpoint(self) -> Checkpoint:
+        self._count_time()
         groups = {
             "optimizer": self.optimizer.state_dict(self.model),
             "random": self.model.random_state(),
             "best": self.best,
             "mean": self.mean,
         }
-        weights = self.model.state_dict()
-        return Checkpoint(self.settings, self.position, self.history, weights, groups)
+        about = modelfile.annotations(self.model)
+        weights = self._weights.take()
+        return Checkpoint(self.settings, self.position, self.history, weights, groups, about)
 
     def _restore(self, saved: Checkpoint) -> None:
         self.position, self.history = saved.position, saved.history
@@ -250,29 +313,4 @@ class Loop:
         self.model.load_random_state(saved.groups.get("random", {}))
         self.optimizer.load_state_dict(self.model, saved.groups.get("optimizer", {}))
         self.best, self.mean = saved.groups.get("best", {}), saved.groups.get("mean", {})
-
-    def _write_start(self) -> None:
-        if self.folder is None:
-            return
-        if not self.folder.has(LAST):
-            self._write_checkpoint(self.folder)
-        elif self.best and not (self.position.finished and self.folder.has(MODEL)):
-            self._write_best(self.folder)  # a kill may have left it an epoch ahead
-
-    def _write_if_overdue(self) -> None:
-        if self.folder is not None and time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
-            self._write_checkpoint(self.folder)
-
-    def _write_epoch(self) -> None:
-        if self.folder is not None:
-            if self.history.best_epoch == self.history.epochs:
-                self._write_best(self.folder)
-            self._write_checkpoint(self.folder)
-
-    def _write_best(self, folder: RunFolder) -> None:
-        folder.write(MODEL, modelfile.encode(modelfile.describe(self.model), self.best))
-
-    def _write_checkpoint(self, folder: RunFolder) -> None:
-        self._count_time()
-        folder.write(LAST, self._checkpoint().encode(modelfile.describe(self.model)))
-        self._saved_at = time.monotonic()
+        self.model.input_rule = modelfile.input_rule_in(saved.description)

@@ -1,26 +1,53 @@
 """Data-parallel training over mpi4py."""
 
+import contextlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.core.extras import require
-from cnn.core.runtime import get_num_threads
-from cnn.models.sequential import Sequential
-from cnn.nn.losses import CrossEntropyLoss, Loss
+from cnn.core.parameter import Parameter
+from cnn.core.runtime import cpu_quotas, get_num_threads, set_num_threads
+from cnn.models.network import Network
+from cnn.nn.losses import Loss
 from cnn.nn.optim import Optimizer
+from cnn.training.samples import Inputs
 from cnn.training.step import Stepper
 from cnn.training.team import Team
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 2.0  # how long a failing rank waits to see whether all fail
+
+
+def launched_team(stack: contextlib.ExitStack) -> Team:
+    """The ranks that mpiexec started, if it did, with the machine's cores shared among them."""
+    if _launched_as() == (0, 1):
+        if "PMIX_RANK" not in os.environ:
+            return Team()
+        try:  # PMIx gives no size. If there are other ranks, they will ask for what is missing.
+            require("mpi4py.MPI", extra="mpi")
+        except (ImportError, RuntimeError):
+            return Team()
+    team = MpiTeam(require("mpi4py.MPI", extra="mpi").COMM_WORLD)
+    stack.enter_context(team.failing_together())
+    set_num_threads(team.threads_each())
+    return team
+
+
+def _launched_as() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as far as a launcher has said."""
+
+    def largest(*names: str) -> int:
+        return max(int(v) if (v := os.environ.get(name, "")).isdecimal() else 0 for name in names)
+
+    rank = largest("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
+    return rank, max(1, largest("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
 
 
 class MpiTeam(Team):
@@ -30,12 +57,15 @@ class MpiTeam(Team):
         self.mpi = require("mpi4py.MPI", extra="mpi")
         self.communicator = communicator
         self.rank, self.size = communicator.rank, communicator.size
+        world, (rank, size) = self.mpi.COMM_WORLD, _launched_as()
+        if world.size == 1 and (rank or size > 1):
+            library = " ".join(self.mpi.Get_library_version().split("\n")[0].strip("\0").split())
+            raise ValueError(
+                f"mpiexec started several ranks, but mpi4py's library ({library}) sees only one: "
+                "use the mpiexec of the same MPI"
+            )
 
-    @classmethod
-    def world(cls) -> "MpiTeam":
-        return cls(require("mpi4py.MPI", extra="mpi").COMM_WORLD)
-
-    def stepper(self, model: Sequential, optimizer: Optimizer, loss: Loss) -> Any:
+    def stepper(self, model: Network, optimizer: Optimizer, loss: Loss) -> Any:
         return SharedStepper(self, model, optimizer, loss)
 
     def total(self, values: Array) -> Array:
@@ -43,13 +73,12 @@ class MpiTeam(Team):
         self.communicator.Allreduce(self.mpi.IN_PLACE, result)
         return result
 
-    def share_statistics(self, model: Sequential) -> None:
-        state = model.state_dict()
-        keys = [key for key in state if key.endswith(("running_mean", "running_var"))]
-        for key in keys:  # float64 leaves a frozen layer's statistics exactly as they are
-            state[key] = (self.total(state[key].astype(np.float64)) / self.size).astype(np.float32)
-        if keys:
-            model.load_state_dict(state)
+    def gather(self, items: list[T]) -> list[T]:
+        return [item for part in self.communicator.allgather(items) for item in part]
+
+    def share_statistics(self, statistics: list[Parameter]) -> None:
+        for parameter in statistics:
+            parameter.assign(self.total(parameter.value.astype(np.float64)) / self.size)
 
     def from_leader(self, work: Callable[[], T]) -> T:
         outcome: Any = None
@@ -64,7 +93,7 @@ class MpiTeam(Team):
         result: T = shared
         return result
 
-    @contextmanager
+    @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
         """Ends the job if this rank fails alone, as the others would wait for it for ever.
 
@@ -87,44 +116,51 @@ class MpiTeam(Team):
             raise SystemExit(1) from None
 
     def threads_each(self) -> int:
-        """This rank's part of its machine's cores."""
-        neighbours = self.communicator.Split_type(self.mpi.COMM_TYPE_SHARED).size
-        return int(max(1, min(get_num_threads(), (os.cpu_count() or 1) // neighbours)))
+        """This rank's part of the cores that it may use."""
+        usable = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
+        neighbours = self.communicator.Split_type(self.mpi.COMM_TYPE_SHARED).allgather({*usable(0)})
+        rivals = sum(not cpus.isdisjoint(usable(0)) for cpus in neighbours)
+        quotas = (quota // len(neighbours) for quota in cpu_quotas())
+        return max(1, min(get_num_threads(), len(usable(0)) // rivals, *quotas))
 
 
 class SharedStepper:
     """Takes this rank's share of a batch, and updates by the gradient of the whole batch."""
 
-    def __init__(self, team: MpiTeam, model: Sequential, optimizer: Optimizer, loss: Loss) -> None:
+    def __init__(self, team: MpiTeam, model: Network, optimizer: Optimizer, loss: Loss) -> None:
         self.team = team
         self.correct = 0
         self._step = Stepper(model, optimizer, loss, exchange=self._exchange)
-        assert model.input_shape is not None
         self._least = model.min_batch(model.input_shape) * team.size
-        self._sums = loss.config().get("reduction") == "sum"
-        self._masses = None  # what a sample of each class counts for in the mean, if not the same
-        if isinstance(loss, CrossEntropyLoss) and (loss.weight or loss.ignore_index >= 0):
-            classes = np.arange(model.output_shape(model.input_shape)[0])
-            self._masses = np.where(classes == loss.ignore_index, 0, loss.weight or 1)
+        self._sums = getattr(loss, "reduction", None) == "sum"
+        self._takes_labels, self._class_weights = loss.takes_labels, getattr(loss, "weight", None)
         self._weight = 1.0
         self._packed = np.empty(0, np.float32)
         self._views: list[Array] = []
 
-    def __call__(self, x: Array, y: Array) -> float:
-        rank, size, count = self.team.rank, self.team.size, len(x)
+    def __call__(self, x: Inputs, y: Array) -> float:
+        rank, size, count = self.team.rank, self.team.size, len(y)
         edges = [count * member // size for member in range(size + 1)]
         mine = slice(edges[rank], edges[rank + 1])
         divided, mass, total = count >= self._least, mine.stop - mine.start, count
-        if divided and self._masses is not None:
-            masses = np.add.reduceat(self._masses[y], edges[:-1]).tolist()
+        if divided and self._takes_labels and y.dtype.kind != "f":
+            masses = np.add.reduceat(self._masses(y), edges[:-1]).tolist()
             divided, mass, total = all(masses), masses[rank], sum(masses)  # or a mean is 0 / 0
         if divided:
             self._weight = 1 if self._sums else mass / total
         else:  # every rank takes the whole batch
             mine, self._weight = slice(None), 1 / size
-        loss = self._step(x[mine], y[mine])
+        share = tuple(part[mine] for part in x) if isinstance(x, tuple) else x[mine]
+        loss = self._step(share, y[mine])
         self.correct = self._step.correct if divided or rank == 0 else 0
         return loss * self._weight
+
+    def _masses(self, labels: Array) -> Array:
+        """What each sample counts for in the loss's mean. Ignored labels are negative."""
+        masses = labels >= 0
+        if self._class_weights is not None:
+            masses = masses * np.take(self._class_weights, labels, mode="clip")
+        return np.asarray(masses.reshape(len(labels), -1).sum(axis=1))
 
     def _exchange(self, gradients: list[Array]) -> None:
         # One message a step: a network charges its latency for each.

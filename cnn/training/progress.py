@@ -4,26 +4,30 @@ import sys
 import time
 from typing import Any
 
+from cnn.data.names import printable
+from cnn.tasks.base import shown, spoken
 from cnn.training.history import History
 
 LINE_SECONDS = 10.0
 
 
 class Progress:
-    """Reports a run of `epochs` epochs of `steps` steps each, unless it is not `shown`."""
+    """Reports a run of `epochs` epochs, unless it is not `shown`."""
 
-    def __init__(self, epochs: int, steps: int, shown: bool) -> None:
-        self.epochs, self.steps, self.shown = epochs, steps, shown
+    def __init__(self, epochs: int, shown: bool) -> None:
+        self.epochs, self.shown = epochs, shown
         self._bar: Any = None
 
-    def start(self, steps_done: int) -> None:
+    def start(self, steps: int, steps_done: int) -> None:
+        """Each epoch has `steps` steps."""
+        self.steps = steps
         self._began = self._last_line = time.monotonic()
         self._first = self._done = steps_done
         self._samples = 0
         if self.shown and sys.stderr.isatty():
-            from tqdm import tqdm
+            from cnn.data.progress import bar
 
-            self._bar = tqdm(
+            self._bar = bar(
                 total=self.epochs * self.steps,
                 initial=steps_done,
                 leave=False,
@@ -49,14 +53,14 @@ class Progress:
         fields = [f"epoch {history.epochs}/{self.epochs}", f"loss {history.loss[-1]:.4f}"]
         if history.accuracy:
             fields.append(f"accuracy {history.accuracy[-1]:.2%}")
-        if history.validation_accuracy:
-            fields.append(f"validation {history.validation_accuracy[-1]:.2%}")
-        elif history.validation_loss:
-            fields.append(f"validation loss {history.validation_loss[-1]:.4f}")
+        if history.monitor is not None:
+            name = history.monitor.removeprefix("-")
+            label = "validation" if name == "accuracy" else f"validation {spoken(name)}"
+            fields.append(f"{label} {shown(name, history.validation[name][-1])}")
         self.say("  ".join([*fields, f"lr {history.lr[-1]:.2g}", self._pace()]))
 
     def say(self, line: str) -> None:
-        self._last_line = time.monotonic()
+        self._last_line, line = time.monotonic(), printable(line)
         if self._bar is not None:
             self._bar.write(line, file=sys.stderr)
         elif self.shown:

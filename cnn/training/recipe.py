@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cnn.core.arguments import number, whole_number
+from cnn.core.arguments import flag, number, whole_number
 from cnn.core.arrays import Array
 
 Augmentation = Callable[[Array, Any], Array]  # (images, a NumPy Generator) -> images
@@ -28,11 +28,16 @@ class Recipe:
     average: float | None
     patience: int | None
     seed: int
+    balance: bool = False
+    monitor: str | None = None
 
     def __post_init__(self) -> None:
         whole_number("epochs", self.epochs)
         whole_number("batch_size", self.batch_size)
         whole_number("seed", self.seed, 0, 2**64 - 1)
+        flag("balance", self.balance)
+        if not isinstance(self.monitor, str | None):
+            raise TypeError(f'monitor must be a name such as "loss", not {self.monitor!r}')
         if self.average is not None:
             share("average", self.average)
         if self.patience is not None:

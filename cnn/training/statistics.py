@@ -1,52 +1,63 @@
 """Batch-norm statistics measured for the weights as they are, where the running ones lag."""
 
-import copy
-import itertools
-from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
 
-from cnn.models.sequential import Sequential
-from cnn.nn.norm import BatchNorm
-from cnn.training.batches import Batches
+import numpy as np
+
+from cnn.core.parameter import Parameter
+from cnn.graph.node import Graph
+from cnn.models.network import Network
+from cnn.run.runner import Runner
+from cnn.training.batches import Chunk
 
 SAMPLES = 1024  # their mean is right to 3% of a deviation, even at one value a sample
 FORGOTTEN = 1e-6  # a running variance starts at 1, and the true one may be 10,000 times less
 
 
-def lag(model: Sequential, steps: int) -> bool:
-    """Whether any running statistics still remember what they were `steps` updates ago."""
-    return any((1 - (norm.momentum or 0)) ** steps > FORGOTTEN for norm in _norms(model).values())
+class Statistics:
+    """The running means and variances that follow the training in `graph`."""
 
+    def __init__(self, graph: Graph) -> None:
+        self._kept: dict[Parameter, float] = {}  # the share of its value that a step leaves
+        self._counters: set[Parameter] = set()
+        self._averaged: set[Parameter] = set()  # those without a momentum, which forget nothing
+        for node in graph.nodes:
+            momentum = node.arguments.get("momentum")
+            if node.op != "batch_norm" or not node.arguments["from_batch"]:
+                continue
+            if "num_batches_tracked" in node.weights:
+                self._counters.add(node.weights["num_batches_tracked"])
+            for name in ("running_mean", "running_var") * (momentum != 0):
+                parameter = node.weights[name]
+                self._kept[parameter] = self._kept.get(parameter, 1) * (1 - (momentum or 1))
+                self._averaged.update([parameter] * (momentum is None))
 
-def measure(model: Sequential, batches: Batches, epoch: int) -> None:
-    """Set the running statistics to their means over the first batches of `epoch`."""
-    if not _norms(model):
-        return
-    probe = copy.deepcopy(model)  # so that the batch counters and dropout's masks do not move on
-    norms = _norms(probe)
-    for norm in norms.values():
-        vars(norm)["momentum"] = 1.0  # fixed for users, but nothing is planned for the copy yet
-    inputs = (
-        chunk.images[start:stop]
-        for chunk in batches.chunks(epoch)
-        for start, stop in itertools.pairwise(chunk.edges)
-    )
-    sums: dict[str, Any] = defaultdict(float)
-    count = 0
-    for images in inputs:
-        probe.forward(images)
-        for prefix, name in itertools.product(norms, ("running_mean", "running_var")):
-            sums[prefix + name] += len(images) * getattr(norms[prefix], name).astype(float)
-        count += len(images)
-        if count >= SAMPLES:
-            break
-    model.load_state_dict(model.state_dict() | {key: sums[key] / count for key in sums})
+    @property
+    def parameters(self) -> list[Parameter]:
+        return list(self._kept)
 
+    def lag(self, steps: int) -> bool:
+        """Whether any still remember what they were `steps` updates ago."""
+        return bool(self._averaged) or any(kept**steps > FORGOTTEN for kept in self._kept.values())
 
-def _norms(model: Sequential) -> dict[str, BatchNorm]:
-    """The batch norms whose statistics follow the training, by the prefix of their keys."""
-    return {
-        prefix: leaf
-        for prefix, leaf in model._leaves()
-        if isinstance(leaf, BatchNorm) and not leaf.frozen and leaf.momentum != 0
-    }
+    def measure(self, model: Network, chunks: Iterable[Chunk]) -> None:
+        """Set them to their means over the first batches. Nothing else in `model` moves on."""
+        if not self._kept:
+            return
+        before = {one: np.array(one.value) for one in (*self._kept, *self._counters)}
+        masks, runner, count = model.random_state(), Runner(), 0
+        sums = {parameter: np.zeros(parameter.shape) for parameter in self._kept}
+        try:
+            for inputs, targets in (batch for chunk in chunks for batch in chunk.batches()):
+                for parameter in before:  # from zero, a step leaves its batch's own, scaled
+                    parameter.assign(0)
+                runner.forward(model, model._inputs(inputs))
+                for parameter, kept in self._kept.items():
+                    sums[parameter] += parameter.value * (len(targets) / (1 - kept))
+                if (count := count + len(targets)) >= SAMPLES:
+                    break
+            before |= {parameter: total / count for parameter, total in sums.items()}
+        finally:
+            model.load_random_state(masks)
+            for parameter, value in before.items():
+                parameter.assign(value)

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from cnn.core.arrays import Array
-from cnn.models.sequential import Sequential
+from cnn.core.parameter import Parameter
+from cnn.models.network import Network
 from cnn.nn.losses import Loss
 from cnn.nn.optim import Optimizer
 from cnn.training.folder import RunFolder
@@ -21,7 +22,7 @@ class Team:
     rank = 0
     size = 1
 
-    def stepper(self, model: Sequential, optimizer: Optimizer, loss: Loss) -> Any:
+    def stepper(self, model: Network, optimizer: Optimizer, loss: Loss) -> Any:
         """Something like `Stepper`, whose loss and `correct` add up over the team."""
         return Stepper(model, optimizer, loss)
 
@@ -29,7 +30,15 @@ class Team:
         """The sum of every member's `values`."""
         return values
 
-    def share_statistics(self, model: Sequential) -> None:
+    def gather(self, items: list[T]) -> list[T]:
+        """Every member's `items`, in the order of their ranks."""
+        return items
+
+    def agrees(self, value: object) -> bool:
+        """Whether every member has the same `value`."""
+        return all(other == value for other in self.gather([value]))
+
+    def share_statistics(self, statistics: list[Parameter]) -> None:
         """Give every member the same batch-norm statistics."""
 
     def from_leader(self, work: Callable[[], T]) -> T:

@@ -93,3 +93,24 @@ def snapshot(folder):
     """Changes if any file is added, removed or rewritten."""
     time.sleep(0.01)
     return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.iterdir()}
+
+
+def discs(count, side=16):
+    """Noisy grey images of a bright disc each, and their masks of 0 and 1."""
+    rng = np.random.default_rng(0)
+    centres, (rows, columns) = rng.uniform(4, side - 4, (2, count, 1, 1)), np.indices((side, side))
+    masks = (np.hypot(rows - centres[0], columns - centres[1]) < 4).astype(np.uint8)
+    return (40 + 150 * masks + rng.integers(0, 40, masks.shape, np.uint8))[:, None], masks
+
+
+def pixel_model(outputs):
+    return cnn.Sequential(
+        cnn.Conv2d(1, 8, 3, padding=1), cnn.Tanh(), cnn.Conv2d(8, outputs, 1), seed=0
+    )
+
+
+def fitted(model, *data, loss=None, lr=0.05, **options):
+    """The trainer, after a short and quiet `fit`."""
+    trainer = cnn.Trainer(model, cnn.Adam(lr=lr), loss)
+    trainer.fit(*data, **{"epochs": 10, "batch_size": 16, "progress": False} | options)
+    return trainer

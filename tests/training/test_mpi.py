@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.training import command, finish, save_digits, snapshot, start
+from support.training import ENVIRONMENT, command, finish, save_digits, snapshot, start
 
 import cnn
 
@@ -41,6 +41,25 @@ for loss in (None, cnn.CrossEntropyLoss(weight=[1, 9]), cnn.CrossEntropyLoss(red
 _, state = fit(world, None, cnn.BatchNorm1d(4), cnn.Dropout(0.3), seed=world.rank)
 for other in world.allgather(state):
     np.testing.assert_equal(other, state)
+
+images = np.random.default_rng(0).random((14, 1, 6, 6), np.float32)
+masks = np.where(images[:, 0] < 0.3, -100, images[:, 0] > 0.6)
+flat = lambda: [cnn.Flatten(), cnn.Linear(None, 2)]
+for layers, loss, targets in (
+    (lambda: [cnn.Conv2d(1, 2, 1)], cnn.CrossEntropyLoss(weight=[1, 3]), masks),
+    (flat, cnn.MSELoss(), 100 + 30 * images[:, 0, 0, :2]),
+    (flat, cnn.BCEWithLogitsLoss(), images[:, 0, 0, :2] > 0.5),
+):
+    alone, together = (
+        cnn.Trainer(cnn.Sequential(*layers(), seed=0), cnn.SGD(lr=0.02), loss).fit(
+            images, targets, epochs=2, batch_size=7, validation=0.15, communicator=ranks,
+            progress=False,
+        )
+        for ranks in (None, world)
+    )
+    np.testing.assert_allclose(together.loss, alone.loss, rtol=1e-4)
+    for name, values in alone.validation.items():
+        np.testing.assert_allclose(together.validation[name], values, rtol=1e-4)
 print("agreed")
 """
 
@@ -111,3 +130,34 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path):
     job = ranks(2, "-c", ONE_RANK_FAILS, cwd=tmp_path)
     errors = job.communicate(timeout=60)[1]
     assert job.returncode != 0 and "error on rank 1" in errors and "d.npz" in errors
+
+
+LAUNCHED = """
+import contextlib, sys
+if sys.argv[1:]:
+    sys.modules["mpi4py"] = None
+import cnn
+from cnn.training.mpi import launched_team
+print(launched_team(contextlib.ExitStack()).size, cnn.get_num_threads())
+"""
+
+
+def test_the_mpiexec_of_another_mpi_is_refused(monkeypatch):
+    from mpi4py import MPI
+
+    foreign = "PMI_SIZE" if "Open MPI" in MPI.Get_library_version() else "OMPI_COMM_WORLD_SIZE"
+    monkeypatch.setitem(ENVIRONMENT, foreign, "2")
+    job = start("-c", LAUNCHED)
+    assert "the same MPI" in job.communicate(timeout=60)[1] and job.returncode != 0
+
+
+def test_a_lone_pmix_rank_needs_no_mpi4py(monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "PMIX_RANK", "0")
+    assert finish(start("-c", LAUNCHED, "without"))[0].split()[0] == "1"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs affinities")
+def test_ranks_share_the_usable_cores_and_not_the_hosts():
+    two = "import os; os.cpu_count = lambda: 64; os.sched_getaffinity = lambda _: {0, 1}"
+    out = finish(ranks(2, "-c", f"{two}; import cnn; cnn.set_num_threads(2){LAUNCHED}"))[0]
+    assert sorted("".join(out.split())) == [*"1122"]

@@ -1,15 +1,21 @@
 """No run is lost: from Python, and with real signals and a real write failure on the command."""
 
 import json
+import os
 import resource
 import signal
+import subprocess
 import time
 
+import numpy as np
 import pytest
 from support.training import (
     assert_same_weights,
     command,
     digits,
+    discs,
+    fitted,
+    pixel_model,
     refusal,
     save_digits,
     snapshot,
@@ -19,7 +25,8 @@ from support.training import (
 )
 
 import cnn
-from cnn.training import loop, samples
+from cnn.data import rows
+from cnn.training import checkpoint
 from cnn.training.checkpoint import Checkpoint
 from cnn.training.folder import RunFolder
 
@@ -66,8 +73,8 @@ def fit(trainer, out, crash=None, count=200, **changes):
 def test_fit_resumes_to_the_same_bits(
     tmp_path, monkeypatch, checkpoint_seconds, crash, same_trainer
 ):
-    monkeypatch.setattr(samples, "BLOCK_BYTES", 64 * 800)
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", checkpoint_seconds)
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 64 * 800)
+    monkeypatch.setattr(checkpoint, "CHECKPOINT_SECONDS", checkpoint_seconds)
     unbroken, broken = stateful_trainer(), stateful_trainer()
     expected = fit(unbroken, None, resume=False)
     with pytest.raises(KeyboardInterrupt):
@@ -113,6 +120,81 @@ def test_a_model_without_its_checkpoint_is_never_overwritten(tmp_path):
     with pytest.raises(ValueError, match=r"no last\.safetensors"):
         fit(stateful_trainer(), tmp_path)
     assert (tmp_path / "model.safetensors").read_text() == "precious"
+
+
+def test_a_renamed_run_never_writes_to_the_one_that_took_its_place(tmp_path):
+    old, new, before = tmp_path / "run", tmp_path / "moved", {}
+
+    def replace(trainer, history):
+        if history.epochs == 1:
+            old.rename(new)
+            fit(stateful_trainer(seed=1), old)
+            before.update(snapshot(old))
+
+    first = stateful_trainer()
+    fit(first, old, callbacks=[replace])
+    assert snapshot(old) == before
+    assert_same_weights(cnn.load(new), first.model)
+
+
+def test_a_finished_runs_damaged_model_is_restored(tmp_path):
+    fit(stateful_trainer(), tmp_path)
+    whole = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(whole[:-100])
+    fit(stateful_trainer(), tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == whole
+
+
+def test_the_home_folder_and_private_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    trainer, file = stateful_trainer(), tmp_path / "home/run/model.safetensors"
+    fit(trainer, "~/run", callbacks=[lambda _, history: history.epochs == 2 and file.chmod(0o600)])
+    assert file.stat().st_mode & 0o777 == 0o600
+    file.chmod(0o640)
+    trainer.model.save("~/run/model.safetensors")
+    assert file.stat().st_mode & 0o777 == 0o640 and os.listdir() == ["home"]
+
+
+KILLED_WITH_A_CHILD = """
+import os, sys
+from cnn.training.folder import RunFolder
+folder, (done, tell) = RunFolder(sys.argv[1], resume=False), os.pipe()
+if os.fork():
+    os.read(done, 1)
+    os._exit(0)
+os.write(tell, b"!")
+sys.stdin.read()
+"""
+
+
+def test_a_forked_child_does_not_keep_the_folder_locked(tmp_path):
+    with start("-c", KILLED_WITH_A_CHILD, tmp_path, stdin=subprocess.PIPE) as process:
+        assert process.wait(timeout=60) == 0
+        assert fit(stateful_trainer(), tmp_path).epochs == 3
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression", "segmentation"])
+def test_every_task_resumes_to_the_same_bits(task, tmp_path):
+    images, masks = discs(40)
+    targets = {
+        "multilabel": masks[:, 8, 7:9],
+        "regression": 500 + masks[:, 8:, 8:10].sum(axis=1) * [10.0, 0.1],
+        "segmentation": masks * np.uint8(255),
+    }[task]
+
+    def run(crash=None, **options):
+        rest = [] if task == "segmentation" else [cnn.Flatten(), cnn.Linear(None, 2)]
+        model = cnn.Sequential(pixel_model(2), *rest, seed=0)
+        options |= {"augment": [Crash(crash)], "validation": 0.2, "average": 0.5, "epochs": 5}
+        return fitted(model, images, targets, task=task, lr=0.003, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(4, out=tmp_path)
+    resumed, unbroken = run(out=tmp_path, resume=True), run()
+    assert_same_weights(resumed.model, unbroken.model)
+    assert resumed.history.validation == unbroken.history.validation
+    assert cnn.load(tmp_path).task == task
 
 
 @pytest.fixture(scope="module")

@@ -6,22 +6,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cnn
-from cnn.training import samples as module
+from cnn.data import rows as module
 from cnn.training.batches import Batches
 from cnn.training.recipe import Recipe
-from cnn.training.samples import Samples, fingerprint
+from cnn.training.samples import Given, Samples, held_out
+from cnn.training.sources import Arrays, fingerprint
 
 
 def numbered(labels):
-    return Samples.of(np.arange(len(labels), dtype=np.float32)[:, None], labels)
+    source = Arrays((np.arange(len(labels), dtype=np.float32)[:, None],), labels, "images")
+    return Samples.of(Given(source), np.asarray, np.asarray)
 
 
-def epoch(count, size, least=1, seed=0, number=0):
+def epoch(count, size, least=1, seed=0, number=0, strata=None):
     recipe = Recipe(1, size, cnn.Constant(), (), None, None, seed)
-    batches = Batches(numbered(np.arange(count)), recipe, least)
+    batches = Batches(numbered(np.arange(count)), recipe, least, strata)
     found = []
     for chunk in batches.chunks(number):
-        np.testing.assert_array_equal(chunk.images[:, 0], chunk.targets)
+        np.testing.assert_array_equal(chunk.inputs[:, 0], chunk.targets)
         found += [chunk.targets[a:b].tolist() for a, b in itertools.pairwise(chunk.edges)]
     assert len(found) == batches.steps
     return found
@@ -47,18 +49,25 @@ def test_the_shuffle_follows_the_seed_and_the_epoch():
     assert epoch(50, 8) != epoch(50, 8, number=1)
 
 
+def test_balanced_draws_take_each_class_as_often_and_repeat_no_more_than_they_must():
+    strata = np.repeat([0, 3, 4, -100], [80, 7, 2, 1])
+    drawn = np.concatenate(epoch(90, 8, strata=strata))
+    assert np.bincount(strata[drawn]).tolist() == [30, 0, 0, 30, 30]
+    times = np.bincount(drawn)
+    assert (times[:80].max(), {*times[80:87]}, {*times[87:]}) == (1, {4, 5}, {15})
+
+
 def test_sorted_labels_are_split_by_class():
     labels = np.repeat([0, 1, 2, 4], [100, 30, 2, 1])
-    training, validation = numbered(labels).split(0.1, seed=0, by_class=True)
-    assert np.bincount(validation.labels, minlength=5).tolist() == [10, 3, 1, 0, 0]
-    assert sorted([*training.rows, *validation.rows]) == list(range(len(labels)))
-    other = numbered(labels).split(0.1, seed=1, by_class=True)[1]
-    assert other.rows.tolist() != validation.rows.tolist()
+    held = held_out(labels, None, 0.1, seed=0)
+    assert np.bincount(labels[held], minlength=5).tolist() == [10, 3, 1, 0, 0]
+    assert (held_out(labels, np.arange(len(labels)), 0.1, seed=0) == held).all()
+    assert (held_out(labels, None, 0.1, seed=1) != held).any()
 
 
 def test_a_split_that_would_be_empty_is_refused():
     with pytest.raises(ValueError, match="no class has a second sample"):
-        numbered(np.arange(3)).split(0.5, seed=0, by_class=True)
+        held_out(np.arange(3), None, 0.5, seed=0)
 
 
 def test_the_fingerprint_sees_any_change_and_no_stride(monkeypatch):

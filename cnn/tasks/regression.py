@@ -1,0 +1,149 @@
+"""Numbers, or whole images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from cnn.core.arguments import Shape
+from cnn.core.arrays import Array
+from cnn.nn import losses
+from cnn.tasks.base import Encoder, Lesson, Records, Table, Task, shaped_encoder, sigmoid
+from cnn.tasks.survey import Survey
+
+DISTANCES = (losses.MSELoss, losses.L1Loss, losses.SmoothL1Loss)
+NEAR_STANDARD = 4  # targets are left as they are within this factor of a deviation of 1
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """Its records are each sample's mean absolute `error`; for numbers, `truth` and `predicted`.
+
+    With `pixels`, the targets are 8-bit images, which the network learns as 0 to 1. With `logits`,
+    its outputs pass through a sigmoid first.
+    """
+
+    pixels: bool = False
+    logits: bool = False
+
+    name = "regression"
+    measure_names = ("mean_absolute_error", "root_mean_squared_error")
+
+    @classmethod
+    def learn(cls, lesson: Lesson) -> Self:
+        targets = lesson.targets
+        pixels = targets.dtype == np.uint8 and len(lesson.output_shape) > 2 and lesson.per_pixel
+        logits = isinstance(lesson.loss, losses.BCEWithLogitsLoss)
+        known = lesson.known if len(lesson.known or ()) == lesson.output_shape[0] else None
+        task = cls(lesson.classes or known, pixels and not targets.only(0, 1), logits)
+        task.names(lesson.output_shape[0])
+        return task
+
+    @classmethod
+    def unnamed(cls, lesson: Lesson) -> Self:
+        return cls.learn(lesson)
+
+    def summary(self) -> str:
+        return "numbers" if self.classes is None else f"the {', '.join(map(str, self.classes))}"
+
+    def default_loss(self, output_shape: Shape = (2,)) -> losses.Loss:
+        return losses.BCEWithLogitsLoss() if self.logits else losses.MSELoss()
+
+    def encoder(self, output_shape: Shape, classes: Sequence[Any] | None = None) -> Encoder:
+        shaped = shaped_encoder(self, output_shape, classes)
+
+        def encode(targets: Array) -> Array:
+            targets = shaped(targets)
+            if self.pixels and targets.dtype.kind != "f":
+                return targets / np.float32(255)
+            # Augmentations blend floats, and take integers for classes.
+            return targets.astype(np.float32) if targets.ndim > 2 else targets
+
+        return encode
+
+    def target_scale(self, targets: Survey, loss: losses.Loss) -> tuple[Array, Array] | None:
+        if not isinstance(loss, DISTANCES) or (found := targets.mean_and_deviation()) is None:
+            return None
+        mean, deviation = found
+        deviation = np.where(deviation > 1e-7 * np.abs(mean), deviation, 1)
+        near = (np.abs(np.log(deviation)) < math.log(NEAR_STANDARD)) & (np.abs(mean) < 2)
+        return None if near.all() else (mean, deviation)
+
+    def score(self, outputs: Array, encoded: Array) -> Records:
+        truth, predicted = self.decode(encoded), self.decide(outputs)
+        errors = np.subtract(predicted, truth, dtype=np.float64).reshape(len(truth), -1)
+        records = {"error": np.abs(errors).mean(axis=1), "square": np.square(errors).mean(axis=1)}
+        if errors.shape[1] > truth.shape[1]:
+            return records
+        pair = {"truth": truth, "predicted": predicted}
+        return records | {key: value.reshape(errors.shape) for key, value in pair.items()}
+
+    def measures(self, records: Records) -> dict[str, float]:
+        return {
+            "mean_absolute_error": float(records["error"].mean()),
+            "root_mean_squared_error": math.sqrt(records["square"].mean()),
+        }
+
+    def details(self, records: Records) -> dict[str, Any]:
+        if "truth" not in records:
+            return {}
+        truth = records["truth"].astype(np.float64)
+        errors, spread = records["predicted"] - truth, truth.var(axis=0).tolist()
+        squares = np.square(errors).mean(axis=0).tolist()
+        return {
+            "targets": self.names(truth.shape[1]),
+            "target_errors": np.abs(errors).mean(axis=0).tolist(),
+            "r2": [1 - a / b if b else None for a, b in zip(squares, spread, strict=True)],
+        }
+
+    def tables(self, records: Records) -> list[Table]:
+        rows = [
+            [str(name), *("-" if value is None else f"{value:.4g}" for value in values)]
+            for name, *values in zip(*self.details(records).values(), strict=True)
+        ]
+        return [("Each target", [["", "mean absolute error", "R²"], *rows])] if rows else []
+
+    def mistake(self, records: Records, position: int) -> dict[str, Any]:
+        if "truth" not in records:
+            return super().mistake(records, position)
+        truth, predicted = (_plain(records[key][position]) for key in ("truth", "predicted"))
+        return {"label": truth, "predicted": predicted}
+
+    def probabilities(self, outputs: Array) -> Array:
+        raise ValueError("a model for regression gives values, not probabilities: use predict")
+
+    def decide(self, outputs: Array) -> Array:
+        return self._in_units(sigmoid(outputs) if self.logits else outputs)
+
+    def decode(self, encoded: Array) -> Array:
+        return self._in_units(encoded)
+
+    def _in_units(self, values: Array) -> Array:
+        return values * np.float32(255) if self.pixels else values
+
+    def records(self, outputs: Array | None, decided: Array) -> list[dict[str, Any]]:
+        if outputs is None:
+            return [{"mean": _plain(image.mean(keepdims=True))} for image in decided]
+        if decided.shape[1] == 1:
+            return [{"value": _plain(row)} for row in decided]
+        names = list(map(str, self.names(decided.shape[1])))
+        return [{"values": dict(zip(names, _plain(row), strict=True))} for row in decided]
+
+    def line(self, record: dict[str, Any]) -> str:
+        return super().line(record) if "values" in record else str(*record.values())
+
+    def picture(self, answer: Array) -> Any:
+        from PIL import Image
+
+        if answer.ndim != 3 or len(answer) not in (1, 3):
+            return None
+        levels = np.rint(np.clip(answer if self.pixels else answer * 255, 0, 255)).astype(np.uint8)
+        return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
+
+
+def _plain(row: Array) -> Any:
+    """A number or a list of them, with no more digits than float32 has."""
+    values = [float(f"{value:.7g}") for value in row.reshape(-1).tolist()]
+    return values[0] if len(values) == 1 else values

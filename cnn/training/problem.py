@@ -1,0 +1,223 @@
+"""What a model is to learn. Its task and input rule are decided here, once, from all the data."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cnn.core.arguments import Shape
+from cnn.core.arrays import Array, as_batch
+from cnn.data import Dataset
+from cnn.data.rule import InputRule
+from cnn.models import ends
+from cnn.models.description import plain
+from cnn.models.model import Model
+from cnn.models.tiling import Tiler
+from cnn.nn.losses import Loss
+from cnn.nn.tracing import trace_layer
+from cnn.tasks import Task, choose_task, task_named
+from cnn.tasks.base import Lesson
+from cnn.tasks.categorical import IGNORED
+from cnn.tasks.classification import are_uneven
+from cnn.training.recipe import share
+from cnn.training.samples import Given, Samples, held_out
+from cnn.training.sources import Arrays, fingerprint
+
+NOISY_JUDGE = 200  # validation samples below which chance often picks the best epoch
+
+
+def worth_holding_out(count: int, share: float) -> bool:
+    """Whether that share of `count` samples would judge well enough to repay its absence."""
+    return count * share >= NOISY_JUDGE / 2
+
+
+class Problem:
+    """The arguments are those of `Trainer.fit`. Without a `loss`, the task's own is taken."""
+
+    def __init__(
+        self,
+        model: Model,
+        loss: Loss | None,
+        data: Any,
+        labels: Any = None,
+        *,
+        classes: Sequence[Any] | None = None,
+        task: str | None = None,
+        validation: Any = None,
+        seed: int = 0,
+    ) -> None:
+        dataset = data if isinstance(data, Dataset) else None
+        if dataset is not None:
+            data, classes = dataset.train, dataset.classes if classes is None else classes
+            task = task or dataset.task
+            if dataset.validation is not None and (validation is None or np.isscalar(validation)):
+                validation = dataset.validation
+        self._share, self._seed = 0.0, seed
+        if np.isscalar(validation):
+            share("validation, unless it is data,", validation)
+            self._share, validation = float(validation), None  # type: ignore[arg-type]
+        given = Given.of(data, labels, model, "images", bool(self._share))
+        self.rule = _input_rule(model, given)
+        shapes = [array.shape[1:] for array in given.source.specimens]
+        self.input_shape: Any = tuple(shapes) if self.rule is None else self.rule.shape
+        model.build(self.input_shape)
+        self.output_shape, self.ending = ends.ending(model)
+        self.targets = given.source.survey()
+
+        classes = None if classes is None else plain(list(classes))
+        ignore = _ignored_label(loss, classes, by_value=dataset is not None)
+        known = model.classes if isinstance(model.classes, list) else None
+        lesson = Lesson(self.targets, self.output_shape, loss, classes, known, ignore)
+        kind = choose_task(lesson) if task is None else task_named(task)
+        if model.task not in (None, kind.name):  # its classes meant something else
+            lesson = dataclasses.replace(lesson, known=None)
+        stored = {"palette": dataset.palette} if dataset and dataset.palette else {}
+        self.task: Task = dataclasses.replace(kind.learn(lesson), ending=self.ending, **stored)
+        self.given_loss = loss or self.task.default_loss(self.output_shape)
+        self.loss = for_encoded_targets(self.given_loss)
+        self.loss_is_a_sum = getattr(loss, "reduction", None) == "sum"
+        if self.rule and self.rule.picture and not given.split and Tiler(model).takes_any_size:
+            native = dataclasses.replace(self.rule.picture, mode="native")
+            self.rule = dataclasses.replace(self.rule, picture=native)
+
+        self._encode = self.task.encoder(self.output_shape, classes)
+        self._groups = given.split and given.split.groups
+        self._all = Samples.of(given, self.rule.apply if self.rule else as_batch, self._encode)
+        self._labels = self._all.all_labels()
+        self.training: Samples = self._all
+        self.validation = None if validation is None else self._check_validation(model, validation)
+        self.split()
+        if self.uneven:
+            self.report_balanced_accuracy()
+
+    def report_balanced_accuracy(self) -> None:
+        self.task = dataclasses.replace(self.task, uneven=True)  # type: ignore[call-arg]
+
+    def for_loss(self, encoded: Array) -> Array:
+        return self.task.for_loss(encoded, self.loss, self.output_shape)
+
+    def _check_validation(self, model: Model, data: Any) -> Samples:
+        is_pair = isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[1])
+        given = Given.of(*(data if is_pair else (data, None)), model, "validation")
+        samples = Samples.of(given, seen_by(self.rule, given, "validation"), self._encode)
+        for inputs, _ in samples.blocks():  # so that a fault shows now, and not after an epoch
+            several = isinstance(inputs, tuple)
+            shape = tuple(x.shape[1:] for x in inputs) if several else inputs.shape[1:]
+            if shape != self.input_shape:
+                raise ValueError(
+                    f"validation images have shape {shape} and training images "
+                    f"{self.input_shape}: prepare both in the same way"
+                )
+            if not isinstance(given.source, Arrays):
+                break
+        return samples
+
+    def split(self, copies_together: bool = True) -> None:
+        """Hold out the share for validation, if one was asked for."""
+        if not self._share:
+            return
+        source, strata = self._all.source, self.strata(self._all)
+        source.will_be_split()
+        strata = np.zeros(len(source), np.intp) if strata is None else strata
+        strata = np.where(strata < 0, strata.max() + 1, strata)
+        firsts = source.copies(self._groups) if copies_together else None
+        held = held_out(strata, firsts, self._share, self._seed)
+        self.training, self.validation = self._all.at(~held), self._all.at(held)
+
+    def strata(self, samples: Samples | None = None) -> Array | None:
+        """The class of each training sample, if the task has one for each."""
+        strata = None if self._labels is None else self.task.strata(self._labels)
+        return None if strata is None else strata[(samples or self.training).rows]
+
+    @property
+    def uneven(self) -> bool:
+        """Whether some classes have far fewer training samples than others."""
+        return (strata := self.strata()) is not None and are_uneven(strata)
+
+    def subset(self, count: int) -> "Problem":
+        """This problem with about `count` of the training samples, some of every class."""
+        part, total = copy.copy(self), len(self.training)
+        if count < total:
+            strata = np.zeros(total, np.intp) if (found := self.strata()) is None else found
+            order = np.random.default_rng([self._seed, 3]).permutation(total)
+            order = order[np.argsort(strata[order], kind="stable")]
+            firsts = np.flatnonzero(np.diff(strata[order], prepend=-1))
+            chosen = np.union1d(np.arange(count) * total // count, firsts)
+            part.training = self.training.at(np.sort(order[chosen]))
+        return part
+
+    def describe(self, model: Model) -> None:
+        """Tell `model` what its inputs are like, and what its outputs mean."""
+        if model.input_rule != self.rule:
+            model.input_rule = self.rule
+        model.set_task(self.task)
+
+    def fingerprint(self) -> int:
+        """A checksum of the training and validation data."""
+        labels, ignored = self._labels, getattr(self.given_loss, "ignore_index", IGNORED)
+        if labels is not None and ignored != IGNORED:
+            labels = np.where(labels == IGNORED, ignored, labels)
+        arrays, held = self._all.source.identity(labels), self.validation
+        if held is not None and held.source is not self._all.source:
+            arrays += held.source.identity(held.all_labels())
+        return fingerprint(*arrays)
+
+
+def seen_by(rule: InputRule | None, given: Given, name: str) -> Any:
+    """The function that makes of `given`'s inputs what a network with this `rule` sees."""
+    if rule is None:
+        return as_batch
+    if given.split is not None and given.split.rule == rule:
+        return rule.apply
+    return lambda images: rule.prepare(images, name)
+
+
+def _is_item(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) > 1 and np.ndim(value[0]) > 1
+
+
+def _input_rule(model: Model, given: Given) -> InputRule | None:
+    """The training set's rule, but for what a trained model already expects."""
+    (images, *others), old = given.source.specimens, model.input_rule
+    if others:
+        return None
+    rule = given.split and given.split.rule
+    if rule is None:
+        rule = InputRule.of(images, model.input_shape or _accepted_shape(model, images.shape[1:]))
+        if old is not None and old.values == rule.values == "integers":
+            rule = dataclasses.replace(rule, offset=old.offset, scale=old.scale)
+        if old is not None and old.picture and rule.shape in (old.shape, old.picture.shape):
+            rule = dataclasses.replace(rule, picture=old.picture, resized=old.resized)
+    low, high = rule.input_range or (0, 1)
+    if old is not None and old.input_range == (0, 1) and (low < -0.3 or high > 1.3):
+        return rule.unit_scaled()
+    return rule
+
+
+def _accepted_shape(model: Model, shape: Shape) -> Shape | None:
+    """The samples' own `shape`, or that of grey images, if the network takes it."""
+    for candidate in [shape, (1, *shape)][: 1 + (len(shape) < 3)]:
+        with contextlib.suppress(ValueError):
+            trace_layer(model, [candidate], False)
+            return candidate
+    return None
+
+
+def _ignored_label(loss: Loss | None, classes: list[Any] | None, by_value: bool) -> Any:
+    """The user's own label that the loss's `ignore_index` stands for."""
+    index = getattr(loss, "ignore_index", IGNORED)
+    if classes is None:
+        return index
+    if by_value and (named := [label for label in classes if str(label) == str(index)]):
+        return named[0]
+    are_values = by_value and not any(isinstance(label, str) for label in classes)
+    return classes[index] if 0 <= index < len(classes) and not are_values else index
+
+
+def for_encoded_targets(loss: Loss) -> Loss:
+    if getattr(loss, "ignore_index", IGNORED) == IGNORED or "ignore_index" not in loss.config():
+        return loss
+    return type(loss)(**loss.config() | {"ignore_index": IGNORED})
