@@ -1,4 +1,4 @@
-"""Time cnn against its peers. Tables go to stdout as Markdown, and to a JSON file."""
+"""Time cnn against its peers. Tables go to stdout as Markdown, and to a results file."""
 
 import argparse
 import os
@@ -6,19 +6,21 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import memory, race, report, resnet18, speed, sweep
+from benchmarks import memory, race, report, speed, startup, sweep
 from benchmarks.contenders import PEERS
-from benchmarks.networks import NETWORKS
+from benchmarks.networks import NETWORKS, well_known
 
 SUITES = {
     "train": speed.train,
     "infer": speed.infer,
+    "large": speed.large,
+    "families": speed.families,
     "sweep": sweep.sweep,
     "avx2": speed.avx2,
     "threads": speed.threads,
     "race": race.race,
     "memory": memory.memory,
-    "resnet18": resnet18.resnet18,
+    "startup": startup.startup,
     "accuracy": race.accuracy,
 }
 
@@ -34,15 +36,18 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     suites = ", ".join(SUITES).replace("accuracy", "or last of all: accuracy PRESET...")
     add("suites", nargs="*", metavar="SUITE", help=f"{suites} (default: train infer)")
-    for option, known in ("--networks", list(NETWORKS)), ("--peers", list(PEERS)):
+    choices = {"--networks": [*NETWORKS, *well_known(224)], "--peers": list(PEERS)}
+    for option, known in (choices | {"--tasks": ["train", "infer"]}).items():
         add(option, nargs="+", choices=known, default=known, metavar="NAME", help=" ".join(known))
+    add("--batches", type=_count, nargs="+", default=[1, 32], help="for families (default: 1 32)")
+    add("--side", type=_count, default=224, help="for families (default: %(default)s)")
     add("--threads", type=_count, default=2, help="for everyone (default: %(default)s)")
     add("--rounds", type=_count, default=7, help="turns each contender has (default: %(default)s)")
-    add("--draws", type=_count, default=60, help="layers in the sweep (default: %(default)s)")
+    add("--draws", type=_count, default=96, help="layers in the sweep (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the sweep's draws (default: %(default)s)")
     add("--seeds", type=_count, default=3, help="runs of each preset (default: %(default)s)")
     add("--data", metavar="PATH", help="for the accuracy suite, in place of the preset's")
-    add("--json", type=Path, default="build/benchmarks.json", help="(default: %(default)s)")
+    add("--results", type=Path, default=report.RESULTS, help="(default: %(default)s)")
     options = parser.parse_intermixed_args(argv)
 
     words = options.suites or ["train", "infer"]
@@ -67,15 +72,16 @@ def confine(threads: int) -> None:
 def main() -> None:
     options = parse()
     confine(options.threads)
-    machine, tables = report.describe_machine() | {"threads": str(options.threads)}, []
+    machine = report.describe_machine() | {"threads": str(options.threads)}
     print(report.caption(machine), flush=True)
     for suite in options.suites:
         print(suite, file=sys.stderr)
         start = time.perf_counter()
-        for table in SUITES[suite](options):
-            print(table.markdown(), flush=True)
-            tables.append(table)
-            report.save(options.json, machine, tables)
+        pieces = []
+        for piece in SUITES[suite](options):
+            report.append(options.results, machine, piece)
+            pieces.append(piece)
+        print(*(table.markdown() for table in report.merged(pieces)), sep="\n", flush=True)
         print(f"{suite} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
 

@@ -15,12 +15,11 @@ import numpy as np
 
 from benchmarks.contenders import EAGER_PEERS, Case, with_cnn
 from benchmarks.networks import NETWORKS
-from benchmarks.report import MET, MISSED, Row, Table, against
-from benchmarks.speed import BATCH, lineup, progress
+from benchmarks.report import Row, Table
+from benchmarks.speed import BATCH, chosen, lineup
 from benchmarks.timing import alternate, megabytes, prepare, run_round, start_worker, take_turn
 
 FEW_IMAGES = 6_000
-DEFAULT_RUN_MB = 250.0
 Cost = tuple[float, float]  # seconds and peak megabytes
 
 
@@ -57,8 +56,7 @@ def _fit_cost(count: int) -> Cost:
 
 def _growth(what: str, small: Cost, large: Cost) -> Row:
     time, peak = large[0] / small[0], large[1] / small[1]
-    result = MET if max(time, peak) <= 10 else MISSED
-    return {"ten times": what, "time": time, "memory": peak, "result": result, "MB": large[1]}
+    return {"ten times": what, "time": time, "memory": peak, "MB": large[1]}
 
 
 def _default_run() -> Row:
@@ -72,12 +70,8 @@ def _default_run() -> Row:
     if run.returncode:
         raise SystemExit("python -m cnn.train failed: run it to see why")
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
-    return {
-        "peak": peak,
-        "limit": DEFAULT_RUN_MB,
-        "result": MET if peak < DEFAULT_RUN_MB else MISSED,
-        "after each epoch": " ".join(f"{size:.1f}" for size in epochs),
-    }
+    after = " ".join(f"{size:.1f}" for size in epochs)
+    return {"process": "python -m cnn.train", "peak": peak, "after each epoch": after}
 
 
 def memory(options: Namespace) -> Iterator[Table]:
@@ -87,10 +81,10 @@ def memory(options: Namespace) -> Iterator[Table]:
     names = lineup(options, EAGER_PEERS)
     peaks = Table("memory", f"Peak memory of a process that trains at batch {BATCH} (MB)")
     growth = Table("growth", "The factor by which cnn's time and peak memory grow (linear is 10)")
-    for network in progress(options.networks):
+    for network in chosen(options, NETWORKS):
         sizes = {name: _peak(name, network, options) for name in names}
         ratio = min(sizes[name] for name in names[1:]) / sizes["cnn"]
-        peaks.rows.append({"network": network, **against(ratio, 2), **sizes})
+        peaks.rows.append({"network": network, "ratio": ratio, **sizes})
         growth.rows.append(_growth(f"the batch, {network}", *_batch_costs(network, options)))
     yield peaks
 
@@ -103,4 +97,4 @@ def memory(options: Namespace) -> Iterator[Table]:
 
     with start_worker(options.threads, {}) as worker:
         row = worker.submit(_default_run).result()
-    yield Table("default-run", "Memory of `python -m cnn.train` (MB)", [row])
+    yield Table("default-run", "Memory of the default run (MB)", [row])

@@ -1,4 +1,4 @@
-"""Each network, described once. Every library builds its own form from this description."""
+"""The networks. A small one is described here once, and each library builds its own form of it."""
 
 import math
 from collections.abc import Iterator
@@ -54,15 +54,23 @@ class Network:
         padding: int = 0,
         groups: int = 1,
         bias: bool = True,
+        transposed: bool = False,
+        **more: Any,
     ) -> Self:
-        inputs = self.shape[0]
-        weight = (channels, inputs // groups, kernel, kernel)
-        self._slide(channels, kernel, stride, padding)
+        inputs, *sides = self.shape
+        window = (kernel,) * len(sides)
+        if transposed:
+            weight = (inputs, channels // groups, *window)
+            self.shape = (channels, *((n - 1) * stride + kernel - 2 * padding for n in sides))
+        else:
+            weight = (channels, inputs // groups, *window)
+            self._slide(channels, kernel, stride, padding)
         options = {"in_channels": inputs, "out_channels": channels, "kernel_size": kernel}
-        options |= {"stride": stride, "padding": padding, "groups": groups, "bias": bias}
+        options |= {"stride": stride, "padding": padding, "groups": groups, "bias": bias, **more}
         weights = {"weight": weight, "bias": (channels,)} if bias else {"weight": weight}
-        flops = 2 * math.prod(weight) * math.prod(self.shape[1:])
-        return self.add(Layer("Conv2d", options, dict(weights), flops))
+        flops = 2 * math.prod(weight) * math.prod(sides if transposed else self.shape[1:])
+        kind = f"Conv{'Transpose' * transposed}{len(sides)}d"
+        return self.add(Layer(kind, options, dict(weights), flops))
 
     def linear(self, features: int) -> Self:
         if len(self.shape) > 1:
@@ -75,7 +83,8 @@ class Network:
     def norm(self) -> Self:
         weights = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), self.shape[:1])
         weights["num_batches_tracked"] = ()
-        return self.add(Layer("BatchNorm2d", {"num_features": self.shape[0]}, weights))
+        kind = f"BatchNorm{len(self.shape) - 1}d"
+        return self.add(Layer(kind, {"num_features": self.shape[0]}, weights))
 
     def relu(self) -> Self:
         return self.add(Layer("ReLU"))
@@ -157,3 +166,38 @@ NETWORKS = {
         .separable(64, stride=2).separable(128, stride=2).separable(128).mean().linear(10),
 }
 # fmt: on
+
+
+@dataclass(frozen=True)
+class Imported:
+    """A module of `torch_networks`, which reaches cnn by `from_torch` and the runtimes as ONNX."""
+
+    name: str
+    input_shape: Shape
+    shape: Shape  # of one output
+    regression: bool = False
+
+
+def well_known(side: int) -> dict[str, Imported]:
+    """The large networks, for pictures of `side` pixels each way."""
+    photo = (3, side, side)
+    classifiers = (
+        *LARGE, "resnext50_32x4d", "vgg11", "mobilenet_v3_small", "mobilenet_v3_large",
+        "regnety_004", "densenet121", "squeezenet1_1", "googlenet", "shufflenet_v2_x1_0",
+        "convnext_atto", "convnext_tiny",
+    )  # fmt: skip
+    networks = [
+        *(Imported(name, photo, (1000,)) for name in classifiers),
+        Imported("lraspp_mobilenet_v3_large", photo, (21, side, side)),
+        Imported("fcn_resnet50", photo, (21, side, side)),
+        Imported("unet", photo, (2, side, side)),
+        Imported("unet_bilinear", photo, (2, side, side)),
+        Imported("espcn", (1, side, side), (1, 3 * side, 3 * side), regression=True),
+        Imported("dcgan", (100, 1, 1), (3, 64, 64), regression=True),
+        Imported("m5", (1, 16000), (35,)),
+    ]
+    return {network.name: network for network in networks}
+
+
+# Those that are also timed in bfloat16, with the batch of their training step.
+LARGE = {"resnet18": 16, "resnet50": 8, "mobilenet_v2": 16, "efficientnet_b0": 16}

@@ -1,35 +1,30 @@
-"""The suites that time the standard networks: train, infer, avx2 and threads."""
+"""The suites that time whole networks: train, infer, large, families, avx2 and threads."""
 
 import platform
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from tempfile import TemporaryDirectory
+from collections.abc import Iterable, Iterator, Sequence
 
 import cnn.training.profiling
-from benchmarks.contenders import PEERS, TRAINING_PEERS, Case
-from benchmarks.networks import NETWORKS
-from benchmarks.report import Table, against, against_peers
+from benchmarks.contenders import CACHE, CONTENDERS, FLOAT32_PEERS, TRAINING_PEERS, Case
+from benchmarks.networks import LARGE, NETWORKS, well_known
+from benchmarks.report import Table, against_peers, by
 from benchmarks.timing import Arena, settle
 
 BATCH = 64
-# How many times as fast as the fastest peer: training, inference at batch 1 and at batch 256.
-TARGETS = {
-    "minimal": (10, 2, 2),
-    "classic": (5, 2, 2),
-    "lenet5": (4, 2, 2),
-    "mlp": (1.5, 1, 1),
-    "wide": (1.7, 1, 1.2),
-    "vgg": (1.7, 1, 1.2),
-    "resnet8": (1.7, 1, 1.2),
-    "mobile": (2.5, 1, 1.2),
+# For large networks. The other peers' forms are never the fastest at these sizes.
+LARGE_PEERS = {
+    "train": ("torch", "torch-nhwc", "torch-compile", "torch-nhwc-bf16", "torch-compile-bf16"),
+    "infer": ("ort", "openvino", "openvino-bf16"),
 }
-THREAD_TARGETS = dict.fromkeys(("wide", "vgg", "resnet8", "mobile"), 1.7)
+FAMILY_PEERS = {"train": ("torch", "torch-nhwc"), "infer": ("ort", "openvino")}
 ONLY_AVX2 = {
     "CNN_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    # torch.compile would reuse code that it cached for AVX-512, and compute nonsense with it.
+    "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor-avx2"),
 }
 
 
@@ -47,6 +42,11 @@ def progress(names: Sequence[str]) -> Iterator[str]:
         yield name
 
 
+def chosen(options: Namespace, known: Iterable[str]) -> Iterator[str]:
+    """Those of a suite's networks that were asked for."""
+    return progress([name for name in known if name in options.networks])
+
+
 def _fma_peak() -> float:
     peak = cnn.training.profiling.fma_peak()
     settle()
@@ -54,30 +54,58 @@ def _fma_peak() -> float:
 
 
 def train(options: Namespace) -> Iterator[Table]:
-    names, times, peak = lineup(options, TRAINING_PEERS), {}, 0.0
+    names = lineup(options, TRAINING_PEERS)
+    title = f"Training step, batch {BATCH} (ms; Winograd counts as direct convolution in the peak)"
     with Arena(options.threads, options.rounds) as arena:
-        for network in progress(options.networks):
-            times[network] = arena.compare(Case("train", NETWORKS[network], BATCH), names)
-            peak = max(peak, arena.worker("cnn").submit(_fma_peak).result())
-    note = f"ms; the FMA peak is {peak:.0f} GFLOP/s, and Winograd counts as direct convolution"
-    table = Table("train", f"Training step, batch {BATCH} ({note})")
-    for network, time in times.items():
-        share = BATCH * NETWORKS[network].step_flops() / time["cnn"] / (1e9 * peak)
-        row = against_peers(time, TARGETS[network][0])
-        table.rows.append({"network": network, **row, "of peak": share})
-    yield table
+        for network in chosen(options, NETWORKS):
+            times = arena.compare(Case("train", NETWORKS[network], BATCH), names)
+            peak = 1e9 * arena.worker("cnn").submit(_fma_peak).result()
+            share = BATCH * NETWORKS[network].step_flops() / times["cnn"] / peak
+            row = {"network": network, **against_peers(times), "of peak": share}
+            yield Table("train", title, [row])
 
 
 def infer(options: Namespace) -> Iterator[Table]:
-    names = lineup(options, PEERS)
+    names = lineup(options, FLOAT32_PEERS)
     with Arena(options.threads, options.rounds) as arena:
-        for column, batch, seconds in (1, 1, 0.03), (2, 256, 0.06):
-            table = Table(f"infer-{batch}", f"Inference, batch {batch} (ms)")
-            for network in progress(options.networks):
+        for batch, seconds in (1, 0.03), (256, 0.06):
+            for network in chosen(options, NETWORKS):
                 times = arena.compare(Case("infer", NETWORKS[network], batch), names, seconds)
-                row = against_peers(times, TARGETS[network][column])
-                table.rows.append({"network": network, **row})
-            yield table
+                row = {"network": network, **against_peers(times)}
+                yield Table(f"infer-{batch}", f"Inference, batch {batch} (ms)", [row])
+
+
+def large(options: Namespace) -> Iterator[Table]:
+    """In the bfloat16 rows, each peer has the faster of its two precisions."""
+    titles = {"train": "Training step at 224×224 (ms)", "infer": "One image at 224×224 (ms)"}
+    for task in options.tasks:
+        names = [*lineup(options, LARGE_PEERS[task]), "cnn-bf16"]
+        with Arena(options.threads, options.rounds) as arena:
+            for network in chosen(options, LARGE):
+                batch = LARGE[network] if task == "train" else 1
+                times = arena.compare(Case(task, well_known(224)[network], batch), names, 0.2)
+                single = {name: t for name, t in times.items() if not CONTENDERS[name].bfloat16}
+                times["cnn"] = times.pop("cnn-bf16")
+                rows = [
+                    {"network": network, "precision": precision, **against_peers(some)}
+                    for precision, some in {"float32": single, "bfloat16": times}.items()
+                ]
+                yield Table(f"large-{task}", titles[task], rows, keys=2)
+
+
+def families(options: Namespace) -> Iterator[Table]:
+    networks = {name: n for name, n in well_known(options.side).items() if name not in LARGE}
+    titles = {"train": "training step", "infer": "inference"}
+    for task in options.tasks:
+        names = lineup(options, FAMILY_PEERS[task])
+        with Arena(options.threads, options.rounds) as arena:
+            for name in chosen(options, networks):
+                for batch in options.batches:
+                    times = arena.compare(Case(task, networks[name], batch), names)
+                    shape = by((batch, *networks[name].input_shape))
+                    row = {"network": name, "input": shape, **against_peers(times)}
+                    title = f"Other families in float32, {titles[task]} (ms)"
+                    yield Table(f"families-{task}", title, [row], keys=2)
 
 
 def avx2(options: Namespace) -> Iterator[Table]:
@@ -85,24 +113,17 @@ def avx2(options: Namespace) -> Iterator[Table]:
         print("  skipped: this is not an x86-64 machine", file=sys.stderr)
         return
     names = lineup(options, [name for name in TRAINING_PEERS if name.startswith("torch")])
-    table = Table("avx2", f"Training step, batch {BATCH}, with everyone held to AVX2 (ms)")
-    # torch.compile would reuse code that it cached for AVX-512, and compute nonsense with it.
-    with (
-        TemporaryDirectory() as cache,
-        Arena(options.threads, options.rounds, TORCHINDUCTOR_CACHE_DIR=cache, **ONLY_AVX2) as arena,
-    ):
-        for network in progress(options.networks):
+    title = f"Training step, batch {BATCH}, with everyone held to AVX2 (ms)"
+    with Arena(options.threads, options.rounds, **ONLY_AVX2) as arena:
+        for network in chosen(options, NETWORKS):
             times = arena.compare(Case("train", NETWORKS[network], BATCH), names)
-            table.rows.append({"network": network, **against_peers(times, 1)})
-    yield table
+            yield Table("avx2", title, [{"network": network, **against_peers(times)}])
 
 
 def threads(options: Namespace) -> Iterator[Table]:
-    table = Table("threads", "cnn's training step, two threads against one (ms)")
     with Arena(2, options.rounds) as arena:
-        for network in progress(options.networks):
+        for network in chosen(options, NETWORKS):
             times = arena.compare(Case("train", NETWORKS[network], BATCH), ["cnn-1", "cnn"])
             one, two = 1e3 * times["cnn-1"], 1e3 * times["cnn"]
-            row = against(one / two, THREAD_TARGETS.get(network, 1))
-            table.rows.append({"network": network, **row, "one": one, "two": two})
-    yield table
+            row = {"network": network, "ratio": one / two, "one": one, "two": two}
+            yield Table("threads", "cnn's training step, two threads against one (ms)", [row])

@@ -19,16 +19,22 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contenders import CONTENDERS, Call, Case
-from benchmarks.networks import Array
+from benchmarks.contenders import CACHE, CONTENDERS, Call, Case
+from benchmarks.networks import Array, Imported
 
 TOLERANCE = 1e-3  # of the reference's largest value
+BFLOAT16_TOLERANCE = 0.1  # through a deep network of random weights
 CHECKED_STEPS = 3  # the second loss shows the gradients, the third the momentum
 HOPELESS = 2.0  # a peer this many times slower than another sits out after two rounds
 
 # By default glibc hands large blocks back to the system, and a library that allocates its
 # activations on every call then pays for page faults. PyTorch's tuning guide advises against it.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+KEEP_COMPILED = {
+    "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
+    "JAX_COMPILATION_CACHE_DIR": str(CACHE / "jax"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+}
 
 _calls: dict[str, Call] = {}  # in a worker process: what it has prepared, by contender
 
@@ -37,11 +43,18 @@ def prepare(name: str, case: Case) -> list[Array]:
     """Build a contender's call in this process, warm it up and return its answers."""
     contender = CONTENDERS[name]
     module = importlib.import_module(f"benchmarks.contenders.{contender.module}")
+    _calls.pop(name, None)  # frees the last case's memory first
     call = _calls[name] = getattr(module, case.task)(case, **contender.options)
     if case.task == "train":
-        return [np.array([call() for _ in range(CHECKED_STEPS)])]
-    answers = call() if case.task == "passes" else [call()]
+        # In a deep network of random weights, an update magnifies rounding past any tolerance.
+        steps = 1 if isinstance(case.network, Imported) else CHECKED_STEPS
+        return [np.array([call() for _ in range(steps)])]
+    answers = [call()] if case.task == "infer" else call()
     return [np.asarray(answer).copy() for answer in answers]
+
+
+def export(network: Imported) -> None:
+    importlib.import_module("benchmarks.contenders.with_torch").export(network)
 
 
 def run_round(name: str, seconds: float) -> float:
@@ -72,14 +85,15 @@ def megabytes(field: str = "VmHWM", process: int | str = "self") -> float:
 
 
 def check_agreement(answers: Mapping[str, Sequence[Array]]) -> None:
-    """Raise unless everyone's arrays match the last contender's."""
-    *others, reference = answers
-    for name in others:
+    """Raise unless everyone's arrays match those of the last contender in float32."""
+    reference = [name for name in answers if not CONTENDERS[name].bfloat16][-1]
+    for name in answers:
+        tolerance = BFLOAT16_TOLERANCE if CONTENDERS[name].bfloat16 else TOLERANCE
         for actual, expected in zip(answers[name], answers[reference], strict=True):
             if actual.shape != expected.shape:
                 raise RuntimeError(f"{name} gives {actual.shape}, {reference} {expected.shape}")
             error = np.abs(actual - expected).max() / np.abs(expected).max()
-            if not error <= TOLERANCE:
+            if not error <= tolerance:
                 raise RuntimeError(f"{name} and {reference} differ by {error:.1e} of the largest")
 
 
@@ -125,11 +139,13 @@ class Arena(ExitStack):
 
     def __init__(self, threads: int, rounds: int, **environment: str) -> None:
         super().__init__()
-        self.threads, self.rounds, self.environment = threads, rounds, KEEP_MEMORY | environment
-        self._workers: dict[tuple[str, int], tuple[ProcessPoolExecutor, int]] = {}
+        self.threads, self.rounds = threads, rounds
+        self.environment = KEEP_MEMORY | KEEP_COMPILED | environment
+        self._workers: dict[tuple[str, int, bool], tuple[ProcessPoolExecutor, int]] = {}
 
-    def _key(self, name: str) -> tuple[str, int]:
-        return CONTENDERS[name].module, CONTENDERS[name].threads or self.threads
+    def _key(self, name: str) -> tuple[str, int, bool]:
+        contender = CONTENDERS[name]
+        return contender.module, contender.threads or self.threads, contender.bfloat16
 
     def worker(self, name: str) -> ProcessPoolExecutor:
         if (key := self._key(name)) not in self._workers:
@@ -151,10 +167,12 @@ class Arena(ExitStack):
         self, case: Case, names: Sequence[str], seconds: float = 0.1, patience: float = 900
     ) -> dict[str, float]:
         """Seconds a call for each contender, once all are seen to give the same answers."""
+        if isinstance(case.network, Imported) and case.task == "infer":
+            self.worker("torch").submit(export, case.network).result()
         preparing = {name: partial(prepare, name, case) for name in names}
         check_agreement(self.gather(preparing, patience))
         for name in names:
             self.worker(name).submit(settle).result()
         turns = {name: partial(take_turn, self.worker(name), name, seconds) for name in names}
-        peers = [name for name in names if not name.startswith("cnn")]
+        peers = [n for n in names if not n.startswith("cnn") and not CONTENDERS[n].bfloat16]
         return alternate(turns, self.rounds, peers)

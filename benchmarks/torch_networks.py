@@ -99,3 +99,50 @@ def m5(width: int = 32, classes: int = 35) -> nn.Sequential:
         layers += [nn.BatchNorm1d(outputs), nn.ReLU(inplace=True), nn.MaxPool1d(4)]
     head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(widths[-1], classes)
     return nn.Sequential(*layers, *head)
+
+
+OWN: dict[str, Callable[[], nn.Module]] = {
+    "unet": lambda: UNet((16, 32, 64, 128), "transposed"),
+    "unet_bilinear": lambda: UNet((16, 32, 64, 128), "bilinear"),
+    "espcn": espcn,
+    "dcgan": dcgan_generator,
+    "m5": m5,
+}
+
+
+def build(name: str) -> nn.Module:
+    """The same module on every call, with nothing random in its passes, so that answers agree."""
+    with torch.device("meta"):
+        if name in OWN:
+            module = OWN[name]()
+        elif name.startswith(("convnext", "regnet")):
+            module = library("timm").create_model(name)
+        else:
+            options: dict[str, Any] = {}
+            if name.startswith(("fcn", "lraspp")):
+                options = {"weights_backbone": None}
+            elif name == "googlenet":
+                options = {"aux_logits": False, "init_weights": False}
+            module = library("torchvision").models.get_model(name, **options)
+    for part in module.modules():
+        if type(part).__name__ in ("Dropout", "StochasticDepth"):
+            part.p = 0.0
+    torch.manual_seed(0)
+    return randomised(module.to_empty(device="cpu"))
+
+
+def randomised(module: nn.Module) -> nn.Module:
+    """Gives it weights that keep the signal alive, none so plain that losing it would not show."""
+    for key, tensor in module.state_dict().items():
+        if not tensor.is_floating_point():
+            tensor.zero_()
+        elif tensor.ndim > 1:
+            tensor.normal_(0, 1.2 * tensor[0].numel() ** -0.5)
+        else:
+            tensor.normal_(0 if key.endswith(("bias", "mean")) else 1, 0.1)
+    return module
+
+
+def main_output(output: Any) -> torch.Tensor:
+    """torchvision's segmentation networks give a dictionary."""
+    return output["out"] if isinstance(output, dict) else output

@@ -5,6 +5,8 @@ cd "$(dirname "$0")/.."
 . sh/find-python.sh
 
 sh/build.sh bench >&2
-# Without its dependencies: one of them is a telemetry package that reports on import.
-"$python" -m pip install --quiet --disable-pip-version-check --no-deps openvino >&2
+# Without their dependencies: OpenVINO's include a telemetry package that reports on import, and
+# torchvision's could replace a CPU build of PyTorch.
+"$python" -m pip install --quiet --disable-pip-version-check --no-deps \
+    openvino timm torchvision==0.28.0 >&2
 exec "$python" -m benchmarks "$@"

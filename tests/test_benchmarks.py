@@ -37,9 +37,9 @@ def test_channels_last_changes_only_the_strides():
 @pytest.mark.parametrize("wrong", [[1.0, 2.01], [1.0, np.nan], [[1.0, 2.0]]])
 def test_answers_that_differ_stop_the_run(wrong):
     right = np.array([1.0, 2.0])
-    timing.check_agreement({"cnn": [right + 1e-5], "peer": [right]})
+    timing.check_agreement({"cnn": [right + 1e-5], "torch": [right]})
     with pytest.raises(RuntimeError, match="cnn"):
-        timing.check_agreement({"cnn": [np.array(wrong)], "peer": [right]})
+        timing.check_agreement({"cnn": [np.array(wrong)], "torch": [right]})
 
 
 def test_rounds_rotate_and_only_hopeless_peers_sit_out():
@@ -73,23 +73,34 @@ def test_a_contender_that_hangs_is_named_and_replaced():
         assert arena.gather({"cnn": os.getpid}, 300) != before
 
 
-@pytest.mark.parametrize(("ours", "result"), [(1.0, "met"), (2.0, "missed"), (4.0, "slower")])
-def test_the_ratio_is_to_the_fastest_peer(ours, result):
-    row = report.against_peers({"cnn": ours, "torch": 9.0, "jax": 3.0}, target=2)
-    assert (row["ratio"], row["fastest peer"], row["result"]) == (3 / ours, "jax", result)
+def test_bfloat16_has_its_own_tolerance_and_is_never_the_reference():
+    right = np.array([1.0, 2.0])
+    timing.check_agreement({"cnn": [right], "torch": [right], "openvino-bf16": [right + 0.02]})
+    with pytest.raises(RuntimeError, match="cnn-bf16 and torch differ"):
+        timing.check_agreement({"torch": [right], "cnn-bf16": [right + 0.5]})
 
 
-def test_results_come_back_from_json_and_the_later_run_wins(tmp_path):
-    for name, ratio in ("old", 9.0), ("new", 0.5):
-        table = report.Table("train", "Step", [{"ratio": ratio, "cnn": 0.012345}])
-        report.save(tmp_path / name, {"CPU": name}, [table])
-    machine, (table,) = report.load([tmp_path / "old", tmp_path / "new"])
-    assert machine == {"CPU": "new"}
-    assert table.markdown().splitlines()[2:] == [
-        "| ratio | cnn    |",
-        "| ----- | ------ |",
-        "| 0.50× | 0.0123 |",
-    ]
+def test_the_ratio_is_to_the_fastest_peer():
+    row = report.against_peers({"cnn": 2.0, "torch": 9.0, "jax": 3.0})
+    assert (row["ratio"], row["fastest peer"]) == (1.5, "jax")
+
+
+def test_pieces_make_whole_tables_and_every_loss_is_listed(tmp_path):
+    results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
+    pieces = [("old", "c", 9), ("new", "a", 9), ("new", "b", 2), ("new", "a", 0.999)]
+    for cpu, network, peer in pieces:
+        row = {"network": network, **report.against_peers({"cnn": 1.0, "jax": peer})}
+        report.append(results, {"CPU": cpu}, report.Table("train", "Step (ms)", [row]))
+    machine, tables = report.load(results)
+    assert [(row["network"], row["ratio"]) for row in tables[0].rows] == [("a", 0.999), ("b", 2)]
+
+    page.write_text("# Title\n\n## Method\n\nText\n\n## new\n\nstale\n\n## other\n\nkept\n")
+    report.publish(page, machine, tables)
+    text = page.read_text()
+    assert ("Text" in text, "kept" in text, "stale" in text) == (True, True, False)
+    assert "| Step  | a    | 0.99× | jax          |" in text
+    report.publish(page, machine, tables)
+    assert page.read_text() == text
 
 
 @pytest.mark.parametrize("kind", [*dict.fromkeys(sweep.KINDS), "network"])
@@ -99,7 +110,8 @@ def test_sweep_draws_repeat_and_are_bounded_and_possible(kind):
         assert text == sweep.draw(kind, seed)[0]
         network = case.network
         assert case.batch * network.flops() <= sweep.MAX_FLOPS
-        assert with_cnn.build(network).output_shape(network.input_shape) == network.shape
+        if case.task != "loss":
+            assert with_cnn.build(network).output_shape(network.input_shape) == network.shape
 
 
 def test_the_pytorch_recipe_follows_the_preset():

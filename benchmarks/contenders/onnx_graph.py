@@ -1,11 +1,12 @@
-"""A network as an ONNX file, written without cnn's exporter and with a fixed batch size."""
+"""A network as an ONNX file, written without cnn's exporter."""
 
+from pathlib import Path
 from typing import Any
 
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.contenders import Case
-from benchmarks.networks import Layer
+from benchmarks.contenders import CACHE, Case
+from benchmarks.networks import Imported, Layer
 
 OPERATORS = {
     "Conv2d": "Conv",
@@ -44,8 +45,16 @@ def _chain(layers: list[Layer], nodes: list[Any], x: str, prefix: str = "") -> s
     return x
 
 
-def serialize(case: Case) -> bytes:
+def exported(network: Imported) -> Path:
+    """Where `with_torch.export` leaves it, with a free batch size."""
+    return CACHE / f"{network.name}-{'x'.join(map(str, network.input_shape))}.onnx"
+
+
+def source(case: Case) -> str | bytes:
+    """A path, or the file's contents."""
     network = case.network
+    if isinstance(network, Imported):
+        return str(exported(network))
     nodes: list[Any] = []
     output = _chain(network.layers, nodes, "x")
     graph = helper.make_graph(

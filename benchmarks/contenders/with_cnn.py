@@ -4,7 +4,7 @@ from typing import Any
 
 import cnn
 from benchmarks.contenders import LR, MOMENTUM, WEIGHT_DECAY, Call, Case
-from benchmarks.networks import Layer, Network
+from benchmarks.networks import Imported, Layer, Network
 
 
 def _layer(layer: Layer) -> Any:
@@ -18,23 +18,47 @@ def build(network: Network) -> cnn.Sequential:
     return model
 
 
+def _optimizer(lr: float) -> cnn.SGD:
+    return cnn.SGD(lr=lr, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY)
+
+
 def trainer(network: Network) -> cnn.Trainer:
-    optimizer = cnn.SGD(lr=LR, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY)
-    return cnn.Trainer(build(network), optimizer)
+    return cnn.Trainer(build(network), _optimizer(LR))
 
 
-def train(case: Case) -> Call:
-    step, x, labels = trainer(case.network).step, case.x(), case.labels()
-    return lambda: step(x, labels)
+def _model(case: Case, bfloat16: bool) -> Any:
+    model: Any
+    if isinstance(case.network, Imported):
+        from benchmarks import torch_networks
+
+        model = cnn.from_torch(torch_networks.build(case.network.name), case.network.input_shape)
+    else:
+        model = build(case.network)
+    if bfloat16:
+        model.precision = "bfloat16"
+    return model
 
 
-def infer(case: Case) -> Call:
-    model, x = cnn.load(case.file) if case.file else build(case.network), case.x()
+def train(case: Case, bfloat16: bool = False) -> Call:
+    loss = cnn.MSELoss() if case.regression else cnn.CrossEntropyLoss()
+    step = cnn.Trainer(_model(case, bfloat16), _optimizer(case.lr), loss).step
+    x, targets = case.x(), case.targets()
+    return lambda: step(x, targets)
+
+
+def infer(case: Case, bfloat16: bool = False) -> Call:
+    model, x = _model(case, bfloat16), case.x()
     return lambda: model(x)
 
 
+def loss(case: Case) -> Call:
+    function, x = _layer(case.described.layers[0]), case.x()
+    targets = case.targets() if function.takes_labels else case.dy()
+    return lambda: function(x, targets)
+
+
 def passes(case: Case) -> Call:
-    layer, x, dy = build(case.network)[0], case.x(), case.dy()
+    layer, x, dy = build(case.described)[0], case.x(), case.dy()
     return lambda: (
         layer.forward(x),
         layer.backward(dy),

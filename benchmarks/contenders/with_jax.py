@@ -16,7 +16,7 @@ Tree = dict[str, Any]
 def _load(case: Case) -> tuple[Tree, Tree]:
     """The parameters (HWIO and [in, out]) and batch norm's running statistics."""
     parameters, statistics = {}, {}
-    for key, value in case.network.state_dict().items():
+    for key, value in case.described.state_dict().items():
         if "running" in key:
             statistics[key] = jnp.array(value)
         elif value.ndim:
@@ -86,7 +86,7 @@ def _normalize(state: Tree, key: str, x: Any, training: bool) -> Any:
 def train(case: Case) -> Call:
     def loss_of(parameters: Tree, statistics: Tree, x: Any, labels: Any) -> tuple[Any, Tree]:
         state = parameters | statistics
-        logits = _chain(case.network.layers, state, x.transpose(0, 2, 3, 1), training=True)
+        logits = _chain(case.described.layers, state, x.transpose(0, 2, 3, 1), training=True)
         picked = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1)
         return -picked.mean(), {key: state[key] for key in statistics}
 
@@ -105,7 +105,7 @@ def train(case: Case) -> Call:
     compiled = jax.jit(update, donate_argnums=0)
     parameters, statistics = _load(case)
     carried = parameters, statistics, jax.tree.map(jnp.zeros_like, parameters)
-    x, labels = case.x(), case.labels().astype(np.int32)
+    x, labels = case.x(), case.targets().astype(np.int32)
 
     def step() -> float:
         nonlocal carried
@@ -117,6 +117,6 @@ def train(case: Case) -> Call:
 
 def infer(case: Case) -> Call:
     parameters, statistics = _load(case)
-    forward = partial(_chain, case.network.layers, parameters | statistics, training=False)
+    forward = partial(_chain, case.described.layers, parameters | statistics, training=False)
     compiled, x = jax.jit(lambda x: forward(x.transpose(0, 2, 3, 1))), case.x()
     return lambda: np.asarray(compiled(x))

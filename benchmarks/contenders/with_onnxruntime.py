@@ -11,7 +11,7 @@ def infer(case: Case) -> Call:
     options.intra_op_num_threads = threads()
     options.add_free_dimension_override_by_name("batch", case.batch)
     session = onnxruntime.InferenceSession(
-        case.file or onnx_graph.serialize(case), options, providers=["CPUExecutionProvider"]
+        onnx_graph.source(case), options, providers=["CPUExecutionProvider"]
     )
     y = np.empty((case.batch, *case.network.shape), np.float32)
     binding = session.io_binding()

@@ -1,17 +1,19 @@
-"""PyTorch: eager in either memory format, or through `torch.compile`."""
+"""PyTorch: eager in either memory format, or through `torch.compile`. bfloat16 is autocast."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from benchmarks.contenders import LR, MOMENTUM, WEIGHT_DECAY, Call, Case
-from benchmarks.networks import Layer
+from benchmarks import torch_networks
+from benchmarks.contenders import MOMENTUM, WEIGHT_DECAY, Call, Case
+from benchmarks.networks import Imported, Layer
 
 torch.set_flush_denormal(True)  # as cnn and JAX do; its threads start later and inherit it
 
 
-class Residual(nn.Module):  # type: ignore[misc]
+class Residual(nn.Module):
     def __init__(self, body: nn.Module, shortcut: nn.Module | None = None) -> None:
         super().__init__()
         self.body, self.shortcut = body, shortcut or nn.Identity()
@@ -32,11 +34,39 @@ def _chain(layers: list[Layer]) -> nn.Sequential:
     return nn.Sequential(*modules)
 
 
-def _build(case: Case, channels_last: bool) -> nn.Sequential:
+def _build(case: Case, channels_last: bool) -> nn.Module:
     """Weights in channels-last order make each convolution give its output in that order."""
-    model = _chain(case.network.layers)
-    model.load_state_dict({k: torch.from_numpy(v) for k, v in case.network.state_dict().items()})
+    if isinstance(case.network, Imported):
+        model = torch_networks.build(case.network.name)
+    else:
+        model = _chain(case.network.layers)
+        model.load_state_dict({k: torch.tensor(v) for k, v in case.network.state_dict().items()})
     return model.to(memory_format=torch.channels_last) if channels_last else model
+
+
+def export(network: Imported) -> None:
+    """Writes the file that ONNX Runtime and OpenVINO read, unless it is there."""
+    from benchmarks.contenders.onnx_graph import exported
+
+    if (path := exported(network)).exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    module, x = torch_networks.build(network.name).eval(), torch.zeros(1, *network.input_shape)
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": False}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (x,), unfinished := path.with_suffix(".part"), **options)
+    unfinished.replace(path)
+
+
+def _forward(model: nn.Module, bfloat16: bool) -> Any:
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        return torch_networks.main_output(model(x))
+
+    def mixed(x: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return forward(x).float()
+
+    return mixed if bfloat16 else forward
 
 
 def _compile(function: Any, **options: bool) -> Any:
@@ -44,20 +74,24 @@ def _compile(function: Any, **options: bool) -> Any:
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
-def train(case: Case, channels_last: bool = False, compiled: bool = False) -> Call:
-    model, x, labels = _build(case, channels_last), case.x(), case.labels()
+def train(
+    case: Case, channels_last: bool = False, compiled: bool = False, bfloat16: bool = False
+) -> Call:
+    model, x, targets = _build(case, channels_last), case.x(), case.targets()
     optimizer = torch.optim.SGD(
-        model.parameters(), lr=LR, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY, fused=True
+        model.parameters(), lr=case.lr, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY, fused=True
     )
+    forward = _forward(model, bfloat16)
+    criterion = nn.functional.mse_loss if case.regression else nn.functional.cross_entropy
 
-    def loss_of(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return nn.functional.cross_entropy(model(x), labels)
+    def plain_loss(x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return criterion(forward(x), targets)
 
-    forward = _compile(loss_of) if compiled else loss_of
+    loss_of = _compile(plain_loss) if compiled else plain_loss
 
     def step() -> Any:
         optimizer.zero_grad()
-        loss = forward(torch.from_numpy(x), torch.from_numpy(labels))
+        loss = loss_of(torch.from_numpy(x), torch.from_numpy(targets))
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -65,14 +99,28 @@ def train(case: Case, channels_last: bool = False, compiled: bool = False) -> Ca
     return step
 
 
-def infer(case: Case, channels_last: bool = False, compiled: bool = False) -> Call:
-    model, x = _build(case, channels_last).eval(), case.x()
+def infer(
+    case: Case, channels_last: bool = False, compiled: bool = False, bfloat16: bool = False
+) -> Call:
+    forward, x = _forward(_build(case, channels_last).eval(), bfloat16), case.x()
     if compiled:
-        model = _compile(model, freezing=True)  # folds batch norm and packs the weights
+        forward = _compile(forward, freezing=True)  # folds batch norm and packs the weights
 
     def call() -> Any:
         with torch.inference_mode():
-            return model(torch.from_numpy(x)).numpy()
+            return forward(torch.from_numpy(x)).numpy()
+
+    return call
+
+
+def loss(case: Case, channels_last: bool = False) -> Call:
+    function, x = _chain(case.described.layers)[0], torch.from_numpy(case.x()).requires_grad_()
+    labelled = isinstance(function, nn.CrossEntropyLoss)
+    targets = torch.from_numpy(case.targets() if labelled else case.dy())
+
+    def call() -> Any:
+        value = function(x, targets)
+        return value.item(), *torch.autograd.grad(value, x)
 
     return call
 
