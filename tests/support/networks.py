@@ -14,7 +14,16 @@ if not all(map(find_spec, ("torch", "torchvision", "timm"))):
 import torch
 from torch import nn
 
-from benchmarks.torch_networks import UPSAMPLING, UNet, dcgan_generator, espcn, library, m5
+from benchmarks.torch_networks import (
+    UPSAMPLING,
+    UNet,
+    dcgan_generator,
+    espcn,
+    library,
+    m5,
+    randomised,
+)
+from benchmarks.torch_networks import main_output as main_output
 
 models = library("torchvision").models
 CLASSES = 10
@@ -119,21 +128,3 @@ def network(name):
     torch.manual_seed(0)
     build, shape = NETWORKS[name]
     return randomised(build().to_empty(device="cpu")).eval(), shape
-
-
-@torch.no_grad()
-def randomised(module):
-    """Gives it weights that keep the signal alive, none so plain that losing it would not show."""
-    for key, tensor in module.state_dict().items():
-        if not tensor.is_floating_point():
-            tensor.zero_()
-        elif tensor.ndim > 1:
-            tensor.normal_(0, 1.2 * tensor[0].numel() ** -0.5)
-        else:
-            tensor.normal_(0 if key.endswith(("bias", "mean")) else 1, 0.1)
-    return module
-
-
-def main_output(output):
-    """torchvision's segmentation networks give a dictionary."""
-    return output["out"] if isinstance(output, dict) else output

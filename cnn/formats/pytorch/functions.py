@@ -20,7 +20,7 @@ def _filled(value: float) -> Callable[..., Tensor]:
     def new(like: Tensor, *sizes: Any, device: Any = None) -> Tensor:
         sizes = sizes[0] if sizes and isinstance(sizes[0], tuple) else sizes or like.shape
         rank = len(sizes) - (sizes[0] is BATCH)
-        return Tensor.of(np.full((1,) * rank, value, np.float32)).expand(sizes)
+        return Tensor.of(np.full((1,) * rank, value, np.float32)).expand(sizes).clone()
 
     return new
 
@@ -51,6 +51,14 @@ def _movedim(input: Tensor, source: int, destination: int) -> Tensor:
     dims = list(range(input.ndim))
     dims.insert(destination % input.ndim, dims.pop(source))
     return input.permute(dims)
+
+
+def _matmul(input: Tensor, other: Any) -> Any:
+    """Of each sample's matrix with a vector, as in attention pooling."""
+    other = Tensor.of(other)
+    if min(input.ndim, other.ndim) < 3 or (other.shape[-1] != 1 and input.shape[-2] != 1):
+        raise TraceError("a product of matrices is not supported, other than through a Linear")
+    return (input.unsqueeze(-1) * other.unsqueeze(-3)).sum(-2)
 
 
 def _glu(input: Tensor, dim: int = -1) -> Any:
@@ -89,6 +97,8 @@ def take_count() -> Parameter | None:
 
 
 def _batch_norm(input: Tensor, running_mean: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    if not input.batched:
+        raise TraceError("weight standardisation is not supported")
     if running_mean is None:
         raise TraceError("batch norm without running statistics is not supported")
     count = take_count()
@@ -106,6 +116,9 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "bernoulli_": _bernoulli,
     "clamp_max": lambda input, max: input.clamp(max=max),
     "cpu": lambda input: input,
+    "matmul": _matmul,
+    "__matmul__": _matmul,
+    "bmm": _matmul,
     "movedim": _movedim,
     "multiply": Tensor.mul,
     "new_empty": _filled(0),

@@ -79,12 +79,18 @@ def apply(name: str, function: Callable[..., Any], /, *arguments: Any, **keyword
         if key not in ("_stacklevel", "memory_format", "non_blocking")
         and not (key in ("dtype", "out") and (value is None or value is torch.float32))
     }
+    given = ours(arguments)
+    changed = given[0] if given and isinstance(given[0], Tensor) else None
+    before = changed.node if changed is not None else None
     try:
-        result = function(*ours(arguments), **named)
+        result = function(*given, **named)
     except TypeError as error:
         raise TraceError(f"{name} is not supported with these arguments ({error})") from None
     if not torch.is_grad_enabled():
         _refuse_own_backward()
+        # PyTorch would pass the gradient through such a change as if it had not been made.
+        if before and result is changed and result.node is not before and before.op != "detach":
+            raise TraceError(f"{name} changes a tensor in place under no_grad")
     return theirs(result)
 
 
