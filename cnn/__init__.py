@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from cnn.formats.pytorch import from_torch
     from cnn.models.embedding import prepare
     from cnn.models.gradcheck import GradientError, check_gradients
+    from cnn.models.pretrained import pretrained
     from cnn.training.diagnosis import DivergenceError
     from cnn.training.profiling import profile
     from cnn.training.schedules import Constant, Cosine, OneCycle, Step
@@ -48,6 +49,7 @@ _ON_USE = {
     "cnn.data": ("load_dataset",),
     "cnn.data.augment": ("Affine", "Crop", "Erase", "Flip", "Shift"),
     "cnn.formats.pytorch": ("from_torch",),
+    "cnn.models.pretrained": ("pretrained",),
     "cnn.models.embedding": ("prepare",),
     "cnn.models.gradcheck": ("GradientError", "check_gradients"),
     "cnn.formats.loading": ("load",),
