@@ -59,14 +59,19 @@ def lines(file: TextIO) -> Iterator[Line]:
             yield number, text.rstrip("\n").lstrip("\ufeff")
 
 
-def rows(source: Iterable[Line], separator: str | None) -> Iterator[Row]:
-    """The rows that are not empty. A `separator` of None stands for any white space."""
+def rows(source: Iterable[Line], separator: str | None, whole: bool = True) -> Iterator[Row]:
+    """The rows that are not empty. A `separator` of None stands for any white space.
+
+    Unless `source` is the `whole` table, it may end within quotes.
+    """
     numbers: list[int] = []  # of the lines that the row in hand has taken
 
     def texts() -> Iterator[str]:
         for number, text in source:
             numbers.append(number)
             yield (text if separator else " ".join(text.split())) + "\n"
+        if numbers and whole:
+            raise csv.Error("a quote is never closed")
 
     try:
         for cells in csv.reader(texts(), delimiter=separator or " ", skipinitialspace=True):
@@ -83,13 +88,13 @@ def preview(file: TextIO) -> tuple[str | None, list[Row]]:
     # The comma comes late because the others go with decimal commas.
     for separator in "\t;|,":
         with contextlib.suppress(ValueError):
-            found = list(rows(start, separator))
+            found = list(rows(start, separator, whole=False))
             parted = [len(row.cells) > 1 for row in found]
             # A title may lack the separator. A header never does, unless it is only in cells.
             by_commas = separator != "," and all("," in row.cells[0] for row in found)
             if 2 * sum(parted) > len(parted) and (all(parted) or not by_commas):
                 return separator, found
-    return None, list(rows(start, None))
+    return None, list(rows(start, None, whole=False))
 
 
 def title(cell: str) -> str:
@@ -121,6 +126,8 @@ def read_column(cells: Sequence[tuple[str, str]]) -> Array:
         problem = None
         if not text or (mostly_numbers and len(text) > 1 and is_missing(text)):
             problem = "is missing: fill it in or remove the row"
+        elif "\n" in text:
+            problem = "runs over several lines: check its quotes"
         elif len(text) > 200 or re.search("[\udc80-\udcff]", text):
             problem = "is not UTF-8 text of up to 200 characters: save the table as CSV UTF-8"
         elif text in numbers:

@@ -54,7 +54,10 @@ def black_and_white(levels: Levels, sample: Array) -> Ends | None:
         exact += [(low, high)] + [(levels.lows, levels.highs)] * all(levels.lows < levels.highs)
     for ends in exact:
         black, white = (np.asarray(end, float).reshape(-1, 1, 1) for end in ends)
-        if all(_are_bytes((part - black) * (255 / (white - black))) for part in sample[:64]):
+        fills = high - low > (white - black).max() / 16
+        if fills and all(
+            _are_bytes((part - black) * (255 / (white - black))) for part in sample[:64]
+        ):
             return tuple(black.ravel().tolist()), tuple(white.ravel().tolist())
     for start, end in _USUAL_ENDS:
         slack = (end - start) * (0.05 if start else 0.3)  # resampling overshoots

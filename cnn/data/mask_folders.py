@@ -11,7 +11,7 @@ import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.data import masks, names, rendering
-from cnn.data.decoding import UnreadableError, decode, images_in, read_each
+from cnn.data.decoding import UnreadableError, decode, images_in, opened, read_each
 from cnn.data.image_sets import Tiling, account_for, read_files
 from cnn.data.pictures import Picture
 from cnn.data.rows import collect
@@ -23,7 +23,9 @@ WHOLE_SIDE, TILE_SIDE = 1024, 512
 _DEPTH = 3
 _WORDS = {
     "images": re.compile(r"(jpeg)?images?|imgs?|inputs?"),
-    "masks": re.compile(r"masks?|labels?|annotations?|gt|seg|segmentations?|targets?|trimaps?"),
+    "masks": re.compile(
+        r"masks?|labels?|annotations?|gt|seg|segmentation(s|class)?|targets?|trimaps?"
+    ),
 }
 
 Pairs = dict[str, dict[str, str]]  # for each split, the masks by their images
@@ -87,7 +89,9 @@ def _key(path: str) -> tuple[str, ...]:
     words = [word for word in _words(folder) if not names.parse(word).split]
     words += _words(os.path.splitext(name)[0])
     shared = [word for word in words if not any(kind.fullmatch(word) for kind in _WORDS.values())]
-    return next(filter(None, splits), "train"), *(word for word in shared if word != "jpeg")
+    return next(filter(None, splits), "train"), *(
+        word for word in shared if word not in ("jpeg", "class")
+    )
 
 
 def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
@@ -100,12 +104,15 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
     sizes, counted, errors = {}, {}, []
 
     def survey(path: str) -> tuple[tuple[int, ...], tuple[masks.Mask, Array]]:
-        mask = masks.read_mask(path, fractions=as_images)
+        mask = masks.read_mask(mask_of[path], fractions=as_images)
+        with opened(path, path) as image:  # its orientation is known only once it is read
+            if sorted(image.size) != sorted(mask.values.shape):
+                raise _unlike(path, image.size[::-1], mask.values.shape)
         return mask.values.shape, masks.count_values(
             mask._replace(values=mask.values[:1]) if as_images else mask
         )
 
-    for image, result in zip(mask_of, read_each(survey, list(mask_of.values()), 4), strict=True):
+    for image, result in zip(mask_of, read_each(survey, list(mask_of), 4), strict=True):
         if isinstance(result, UnreadableError):
             errors.append(str(result))
         else:
@@ -120,8 +127,7 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
 
     def cut(path: str, values: Array) -> Array:
         if values.shape[1:] != sizes[path]:
-            image, mask = ("×".join(map(str, size)) for size in (values.shape[1:], sizes[path]))
-            raise UnreadableError(f"{path} is {image}, but its mask is {mask}: give both one size")
+            raise _unlike(path, values.shape[1:], sizes[path])
         return _tiles(values, tile)
 
     count = sum(int(np.prod(-(-np.array(size) // tile))) for size in sizes.values())
@@ -143,6 +149,11 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
         groups = samples.labels if len(paths) < len(labels) else None
         splits[split] = samples._replace(labels=labels, groups=groups)
     return Found(splits, rule, request.task or "segmentation", classes, palette)
+
+
+def _unlike(path: str, *sizes: tuple[int, ...]) -> UnreadableError:
+    image, mask = ("×".join(map(str, size)) for size in sizes)
+    return UnreadableError(f"{path} is {image}, but its mask is {mask}: give both one size")
 
 
 def _read_target(path: str, channels: int) -> Array:

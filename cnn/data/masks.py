@@ -91,10 +91,11 @@ class Legend:
         self._values, which = np.unique(keys, return_inverse=True)
         counts = np.bincount(which, np.concatenate([count for _, count in counted.values()]))
 
-        self._smoothed = self._by != "colour" and _are_smoothed(self._values, counts)
+        lossy = any(mask.lossy for mask in masks)
+        self._smoothed = self._by != "colour" and _are_smoothed(self._values, counts, lossy)
         if self._smoothed:
             self._values = np.array([0, 255])
-        elif len(self._values) > (2 if any(mask.lossy for mask in masks) else MAX_CLASSES):
+        elif len(self._values) > (2 if lossy else MAX_CLASSES):
             worst = max(counted, key=lambda path: len(counted[path][1]))
             raise ValueError(
                 f"the masks hold {len(self._values):,} values, {len(counted[worst][1]):,} of them "
@@ -121,11 +122,13 @@ class Legend:
         return np.asarray(np.searchsorted(self._values, keys), np.uint8)
 
 
-def _are_smoothed(values: Array, counts: Array) -> bool:
+def _are_smoothed(values: Array, counts: Array, lossy: bool) -> bool:
     """Whether these are black and white, blurred at the edges by JPEG or by resizing."""
-    extreme = counts[(values < 16) | (values >= 240)].sum() > 0.7 * counts.sum()
-    many_light = np.count_nonzero(values >= 200) >= 8 and values[-1] == 255
-    return bool(extreme and many_light and values[0] == 0)
+    between = counts[(values >= 32) & (values < 224)].sum()
+    light = counts[values >= 224]
+    # A few light values, such as 255 for void beside classes from 0 to 20, are no blur.
+    blurred = len(light) >= (1 if lossy else 8) and values[0] == 0 and values[-1] == 255
+    return bool(blurred and between < min(0.3 * counts.sum(), light.sum()))
 
 
 def mask_image(

@@ -50,6 +50,8 @@ def parse(name: str) -> Name:
             family.insert(0, word)
     if role is None and "idx1" in name:
         role = "labels"
+    elif role is None and family in (["mask"], ["masks"]) and not re.search(r"\.[ct]sv", name):
+        role, family = "labels", []
     return Name("-".join(family), split, role)
 
 

@@ -178,8 +178,8 @@ class InputRule:
         if array.dtype.kind not in "buif":
             raise TypeError(f"{name} has type {array.dtype}: give numbers, paths or images")
         if array.dtype == bool:
-            array = array * np.uint8(255)
-        if array.dtype == np.uint8:
+            array = array * np.uint8(255 if self.white else 1)
+        if array.dtype == np.uint8 and (self.picture or self.white):  # a signal has no white
             return self._from_bytes(array, name)
         if self._is_divided(array):
             self._check(array, name, 255)
@@ -294,7 +294,7 @@ class InputRule:
         reach = max(-low, high, *(white / unit for white in self.white or ()))
         fractions = 0 <= least <= most <= 1.3 and not levels.is_whole(sample)
         if max(most, -least) > 4 * reach:
-            pixels = low > -0.05 and high < 1.05 and least >= 0 and most <= 256
+            pixels = low > -0.05 and 0.25 < high < 1.05 and least >= 0 and most <= 256
             remedy = "divide by 255, or pass uint8" if pixels else "scale it as they were"
         # Noise dips below zero too, but in a normalised image much of the background is there.
         elif low >= 0 and np.mean(sample < -0.3 * reach) > 0.25:

@@ -59,7 +59,7 @@ def parts_in_file(path: str, format: str, split: str | None = None) -> Parts:
         roles = zip(("images", "labels"), keys, strict=True)
         return {(split, role): Part(path, format, key) for role, key in roles}
     parts: Parts = {}
-    for key in keys:
+    for key in sorted(keys, key=lambda key: "mask" not in key):  # other labels outrank masks
         inner = names.parse(key)
         if len(keys) == 1 or not inner.family:
             role = inner.role or (name.role if len(keys) == 1 else None) or "images"

@@ -1,8 +1,20 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageEnhance
 
-from cnn.data.augment import AUGMENTATIONS, Affine, Crop, Erase, Flip, RandomCrop, Shift
+from cnn.data.augment import (
+    AUGMENTATIONS,
+    Affine,
+    Crop,
+    Erase,
+    Flip,
+    Jitter,
+    Noise,
+    RandomCrop,
+    Shift,
+    Turn,
+    augment,
+)
 
 
 def rng(seed=0):
@@ -123,3 +135,90 @@ def test_pixels_are_rounded_to_nearest(resampling):
 def test_mistakes_are_named(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
+
+
+MOVEMENTS = [
+    Shift(3),
+    Flip(),
+    Flip(1, True),
+    Turn(),
+    Crop(0.5, 1.3),
+    RandomCrop(9),
+    Affine(40, 0.3, 9, 2),
+]
+
+
+@pytest.mark.parametrize("movement", MOVEMENTS, ids=repr)
+def test_targets_move_with_their_images_and_classes_are_not_blended(movement):
+    images = ramps(40, 16, 16)
+    masks = (images[:, 0] * 1000 + images[:, 1] * 10).astype(np.int64)  # each pixel its own class
+    moved, classes = augment([movement], images, masks, rng())
+    assert classes.dtype == masks.dtype and np.isin(classes, masks).all()
+    assert moved.shape[2:] != (16, 16) or (moved != images).any()
+    np.testing.assert_allclose(
+        moved, np.stack([classes // 1000, classes % 1000 // 10], 1), atol=0.501
+    )
+    again, values = augment([movement], images, images * 3, rng())
+    np.testing.assert_array_equal(again, moved)
+    np.testing.assert_allclose(values, moved * 3, rtol=1e-5)
+    plain = movement(images, rng())
+    inside = (plain > 1).all(axis=1) & (np.abs(plain - moved) < 1e-3).all(axis=1)
+    assert inside.mean() > 0.5  # the same draws, but for the gaps
+
+
+@pytest.mark.parametrize("movement", MOVEMENTS, ids=repr)
+def test_finer_targets_stay_aligned(movement):
+    moved, fine = augment([movement], ramps(40, 16, 16), ramps(40, 32, 32) / 2 + 0.25, rng())
+    coarse = fine.reshape(40, 2, moved.shape[2], 2, moved.shape[3], 2).mean(axis=(3, 5))
+    inner = (moved > 2) & (moved < 15)
+    np.testing.assert_allclose(coarse[inner], moved[inner], atol=1e-3)
+
+
+def test_targets_of_an_unrelated_size_are_refused_and_labels_pass():
+    with pytest.raises(ValueError, match="only Flip and Turn"):
+        augment([Shift()], ramps(4, 16, 16), ramps(4, 12, 12), rng())
+    for labels in (np.arange(4), np.ones((4, 16)), np.ones((4, 3, 1, 1))):
+        assert augment([Shift(), Flip()], ramps(4, 16, 16), labels, rng())[1] is labels
+
+
+def test_random_crop_reaches_every_window():
+    result = RandomCrop(5)(ramps(300, 7, 4), rng())
+    assert set(result[:, 0, 0, 0]) == {1, 2, 3} and result.shape == (300, 2, 5, 4)
+    np.testing.assert_array_equal(np.diff(result[:, 0], axis=1), 1)
+
+
+def test_turn_draws_each_quarter_turn():
+    image = batch(1, (2, 5, 5))
+    turns = {turned.tobytes() for turned in Turn()(image.repeat(50, axis=0), rng())}
+    assert turns == {np.rot90(image, quarters, (2, 3)).tobytes() for quarters in range(4)}
+
+
+@pytest.mark.parametrize("name", ["Brightness", "Contrast", "Color"])
+def test_jitter_is_pillows_enhancement_by_a_random_factor(name):
+    images = batch(20) // 3 + 80
+    strengths = [0.3 * (name == kind) for kind in ("Brightness", "Contrast", "Color")]
+    factors = 1 + 0.3 * rng().uniform(-1, 1, (3, 20))[np.argmax(strengths)]
+    for image, result, factor in zip(
+        images, Jitter(*strengths)(images, rng()), factors, strict=True
+    ):
+        expected = getattr(ImageEnhance, name)(Image.fromarray(image.transpose(1, 2, 0)))
+        np.testing.assert_allclose(
+            result.transpose(1, 2, 0).astype(int), expected.enhance(factor), atol=1
+        )
+
+
+def test_noise_is_on_the_networks_scale():
+    assert Noise(0.1)(np.zeros((99, 1, 9, 9)), rng()).std() == pytest.approx(0.1, rel=0.03)
+    assert Noise(0.1)(np.full((99, 1, 9, 9), 128, np.uint8), rng()).std() == pytest.approx(
+        25.5, rel=0.03
+    )
+
+
+@pytest.mark.parametrize("change", [Shift(4), Crop(), Affine(), RandomCrop(20), Flip()], ids=repr)
+def test_signals_move_along_their_length(change):
+    signals = ramps(50, 1, 30)[:, :, 0]
+    moved, steps = augment([change], signals, signals[:, 1].astype(int), rng())
+    np.testing.assert_allclose(moved[:, 0], 1, atol=1e-6)
+    np.testing.assert_allclose(moved[:, 1], steps, atol=0.501)
+    assert len(np.unique(steps[:, 3])) > 1
+    assert (augment([change], signals, None, rng())[0][:, 0, 10] > 0.999).all()

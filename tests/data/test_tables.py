@@ -135,3 +135,43 @@ def test_an_image_in_one_cell_is_not_read_as_decimal_commas(tmp_path):
     (tmp_path / "faces.csv").write_text("emotion,pixels\n3,70 80 82 72\n0,151 150 147 155\n")
     with pytest.raises(ValueError, match="give each pixel a column"):
         load_dataset(tmp_path / "faces.csv")
+
+
+@pytest.mark.parametrize("labels", [Y, np.array(["a", "b", "c"])[Y]], ids=["numbers", "names"])
+@pytest.mark.parametrize(
+    "footer",
+    [
+        [["Total", *X.sum(axis=0).flat]],
+        [["Summe", *X.sum(axis=0).flat]],
+        [["", *X.sum(axis=0).flat]],
+        [[12, *X.sum(axis=0).flat]],
+        [["TOTAL:", *X.sum(axis=0).flat], ["Average", *X.mean(axis=0).flat]],
+    ],
+)
+def test_a_row_of_totals_is_no_sample(tmp_path, labels, footer):
+    rows = [[label, *image.flat] for label, image in zip(labels, X, strict=True)]
+    data = load(tmp_path, text([KAGGLE[0], *rows, *footer]))
+    assert_holds(data, data.train, X, labels)
+    assert "line 14 sums up" in data.notes[0]
+
+
+def test_only_emnists_own_names_are_transposed(tmp_path):
+    data = load(tmp_path, text(ROWS), "emnist_upright.csv")
+    assert_holds(data, data.train, X, Y)
+
+
+def test_what_is_plainly_a_split_is_used_and_the_rest_is_named(tmp_path):
+    write(tmp_path / "digits_train_100.csv", text(KAGGLE).encode())
+    write(tmp_path / "digits_test_10.csv", text(KAGGLE[:3]).encode())
+    write(tmp_path / "letters_test.csv", text(KAGGLE[:4]).encode())
+    data = load_dataset(tmp_path)
+    assert_holds(data, data.test, X[:2], Y[:2])
+    assert data.notes == [f"passed over: {tmp_path / 'letters_test.csv'}"]
+
+
+def test_target_names_the_label(tmp_path):
+    rows = [["writer", "shape", *PIXELS], *([9, *row] for row in ROWS)]
+    with pytest.raises(ValueError, match="'writer', 'shape' is the label: give --target"):
+        load(tmp_path, text(rows))
+    data = load_dataset(tmp_path, target="Shape")
+    assert_holds(data, data.train, X, Y)

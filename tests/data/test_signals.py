@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from support.datafiles import seen
+
+from cnn.data import load_dataset
+
+ROWS = np.random.default_rng(0).normal(40, 3, (12, 30)).astype(np.float32)
+LABELS = np.array([-1, 1] * 6)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "separator", "label_last"),
+    [("txt", "  ", False), ("tsv", "\t", False), ("txt", ",", False), ("csv", ",", True)],
+)
+def test_rows_with_a_label(tmp_path, suffix, separator, label_last):
+    table = np.column_stack([ROWS, LABELS] if label_last else [LABELS, ROWS])
+    np.savetxt(tmp_path / f"Gun_TRAIN.{suffix}", table, delimiter=separator)
+    np.savetxt(test := tmp_path / f"Gun_TEST.{suffix}", table[:5], delimiter=separator)
+    (tmp_path / "Gun.txt").write_text("What this set is.")
+    with pytest.raises(ValueError, match="--preset signals"):
+        load_dataset(tmp_path)
+    data = load_dataset(tmp_path, signals=True)
+    np.testing.assert_array_equal(data.train.images, ROWS[:, None], strict=True)
+    assert data.classes == [-1, 1] and data.test.labels.tolist() == [0, 1, 0, 1, 0]
+    np.testing.assert_array_equal(load_dataset(test, rule=data.rule).train.images, ROWS[:5, None])
+
+    np.savetxt(tmp_path / "new.csv", ROWS[:5], delimiter=",")
+    np.save(tmp_path / "new.npy", ROWS[:5])
+    expected = (ROWS[:5, None] - ROWS.mean()) / ROWS.std()
+    for form in (test, tmp_path / "new.csv", tmp_path / "new.npy", ROWS[:5], list(ROWS[:5])):
+        np.testing.assert_allclose(seen(data.rule, form), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int16, np.uint8])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)], ids=["channels first", "channels last"])
+def test_each_channel_of_an_array_is_standardised(tmp_path, axes, dtype):
+    signals = np.stack([ROWS, ROWS * 4 - 90, ROWS * 0], axis=1).astype(dtype)
+    np.savez(tmp_path / "set.npz", x=signals.transpose(axes), y=LABELS)
+    data = load_dataset(tmp_path, signals=True)
+    np.testing.assert_array_equal(data.train.images, signals)
+    values = seen(data.rule, signals.transpose(axes))
+    np.testing.assert_allclose(values.mean(axis=(0, 2)), 0, atol=1e-5)
+    np.testing.assert_allclose(values.std(axis=(0, 2)), [1, 1, 0], atol=1e-5)
+
+
+def test_rows_may_be_labelled_with_amounts(tmp_path):
+    np.savetxt(tmp_path / "set.csv", np.column_stack([ROWS[:, 0] / 7, ROWS]), delimiter=",")
+    data = load_dataset(tmp_path, signals=True)
+    assert data.task == "regression"
+    np.testing.assert_allclose(data.train.labels, ROWS[:, :1] / 7)
