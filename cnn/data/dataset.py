@@ -17,6 +17,7 @@ class Split:
     """Images in their own values (`uint8` for pixels), channels first, and their targets.
 
     `names` are the files that they came from. Tiles of one picture share a number in `groups`.
+    The rest is as in its `Dataset`, so that a split can be trained on or evaluated alone.
     """
 
     images: Array
@@ -24,6 +25,9 @@ class Split:
     names: list[str] | None = None
     groups: Array | None = None
     rule: InputRule | None = None
+    classes: list[Any] | None = None
+    task: str | None = None
+    palette: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)

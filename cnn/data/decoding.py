@@ -77,7 +77,7 @@ def images_in(folder: str) -> Iterator[str]:
 
 
 def read_each(
-    read: Callable[[_Item], _Result], items: Sequence[_Item], at_once: int = 63
+    read: Callable[[_Item], _Result], items: Sequence[_Item], at_once: int
 ) -> Generator[_Result | UnreadableError, None, None]:
     """`map` on a few threads, with a progress bar on stderr once it has taken a second."""
 
@@ -87,8 +87,6 @@ def read_each(
             try:
                 results.append(read(item))
             except UnreadableError as error:
-                if at_once == 63:
-                    raise
                 results.append(UnreadableError(str(error)))  # without the frames that it holds
         return results
 
@@ -217,14 +215,6 @@ def _cause(error: Exception, file: io.BufferedIOBase | None, name: str) -> str:
     except ValueError as reason:
         return str(reason)
     return "this is not an image, or its header is damaged: replace or remove it"
-
-
-def read_picture(source: Source, picture: Picture, name: str) -> Any:
-    return rendering.render(decode(source, picture, name)[0], picture)
-
-
-def fit_all(images: Any, shape: Any) -> Any:
-    return rendering.resize_all(images, Picture("crop", shape))
 
 
 as_pillow = rendering.as_pillow

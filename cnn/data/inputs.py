@@ -189,6 +189,3 @@ def _read_pictures(rule: InputRule, items: Sequence[_Item], skip: bool) -> Itera
             labels, _, images, blank, sizes, *_ = zip(*run, strict=True)
             joined = np.concatenate(images), np.concatenate(blank)
             yield Inputs([one for [one] in labels], False, *joined, [one for [one] in sizes], [])
-
-
-Input, expand = _Item, _expand

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from cnn.core.arguments import choice, whole_number
 from cnn.data import names, search
@@ -53,15 +54,19 @@ def load_dataset(
         found = _read_folder(path, request) if os.path.isdir(path) else _read_file(path, request)
 
     task, classes, labels = read_targets(found.splits, found.task or task, found.classes)
+    shared: dict[str, Any] = {
+        "rule": found.rule,
+        "classes": classes,
+        "task": task,
+        "palette": found.palette,
+    }
     made = {
-        split: Split(samples.images, labels[split], samples.names, samples.groups, found.rule)
+        split: Split(samples.images, labels[split], samples.names, samples.groups, **shared)
         for split, samples in found.splits.items()
     }
     notes = [names.printable(note) for note in request.notes]
     held = made.get("validation")
-    return Dataset(
-        made["train"], made.get("test"), classes, held, found.rule, task, found.palette, notes
-    )
+    return Dataset(made["train"], made.get("test"), validation=held, notes=notes, **shared)
 
 
 def _check_image_size(image_size: int, picture: Picture | None) -> None:

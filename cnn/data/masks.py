@@ -1,11 +1,8 @@
 """Masks: images whose values are classes, in greys, a palette or colours."""
 
-import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from cnn.core.arrays import Array
 from cnn.data.decoding import UnreadableError, opened, upright
@@ -129,21 +126,3 @@ def _are_smoothed(values: Array, counts: Array, lossy: bool) -> bool:
     # A few light values, such as 255 for void beside classes from 0 to 20, are no blur.
     blurred = len(light) >= (1 if lossy else 8) and values[0] == 0 and values[-1] == 255
     return bool(blurred and between < min(0.3 * counts.sum(), light.sum()))
-
-
-def mask_image(
-    indices: Array, classes: Sequence[Any], palette: Sequence[str] | None = None
-) -> Image.Image:
-    """A plane of indices into `classes`, as an image of the kind that the user's masks were."""
-    if all(isinstance(name, str) and re.fullmatch("#[0-9a-f]{6}", name) for name in classes):
-        colours = np.array([list(bytes.fromhex(name[1:])) for name in classes], np.uint8)
-        return Image.fromarray(colours[indices])
-    whole = all(isinstance(value, int | np.integer) for value in classes)
-    values = np.array(classes if whole else range(len(classes)))
-    if values.min() < 0 or values.max() > 65535:
-        raise ValueError(f"a PNG holds 0 to 65535, but the classes reach {np.abs(values).max()}")
-    image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[indices])
-    if palette:
-        table = dict(zip(classes, palette, strict=True))
-        image.putpalette(bytes.fromhex("".join(table.get(i, "#000000")[1:] for i in range(256))))
-    return image

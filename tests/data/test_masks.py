@@ -4,7 +4,6 @@ from PIL import Image
 from support.datafiles import samples, write_image
 
 from cnn.data import load_dataset, mask_folders
-from cnn.data.masks import mask_image
 
 X = samples(6, (16, 24))[0]
 INDICES = (samples(6, (2, 3), seed=1)[0] % 3).repeat(8, axis=1).repeat(8, axis=2)
@@ -46,18 +45,14 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_masks_become_indices_and_come_back_in_their_own_values(tmp_path, kind):
+def test_masks_become_indices_into_their_own_values(tmp_path, kind):
     draw, classes = KINDS[kind]
     write_pairs(tmp_path, draw)
     data = load_dataset(tmp_path)
     assert (data.task, data.classes, data.picture.mode) == ("segmentation", classes, "native")
     np.testing.assert_array_equal(data.train.labels, INDICES, strict=True)
     np.testing.assert_array_equal(data.train.images, X[:, None], strict=True)
-    back = mask_image(INDICES[0], data.classes, data.palette)
-    expected = COLOURS[INDICES[0]] if classes == HEX else np.array(classes)[INDICES[0]]
-    np.testing.assert_array_equal(back, expected)
-    if kind == "palette":
-        np.testing.assert_array_equal(back.convert("RGB"), COLOURS[INDICES[0]])
+    assert data.palette == (HEX if kind == "palette" else None)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,10 @@ def test_another_scale_is_refused_with_the_remedy(trained, given, remedy):
 
 DEEP = {
     "overshooting floats": (GREY / 255 * np.linspace(0.5, 1.2, 24)[:, None, None, None], "f4"),
-    "thermal": (29450 + GREY.astype(int) // 2 + np.arange(24, dtype=int)[:, None, None, None], "u2"),
+    "thermal": (
+        29450 + GREY.astype(int) // 2 + np.arange(24, dtype=int)[:, None, None, None],
+        "u2",
+    ),
     "kelvin": (290 + GREY / 50, "f4"),
     "12 bits": (GREY.astype(int) * 16 + 3, "u2"),
     "signed": (GREY.astype(int) * 8 - 1000, "i4"),
