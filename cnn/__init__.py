@@ -13,7 +13,9 @@ from cnn.graph.trace import TraceError
 from cnn.models.module import Module
 from cnn.models.sequential import Sequential
 from cnn.nn import *  # noqa: F403
-from cnn.nn.functions import tensors
+from cnn.nn import init
+from cnn.nn.functions import creation, tensors
+from cnn.nn.functions.creation import *  # noqa: F403
 from cnn.nn.functions.tensors import *  # noqa: F403
 from cnn.nn.losses import (
     BCELoss,
@@ -79,4 +81,5 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *tensors.__all__]  # `import *` leaves out those, which would hide sum and max
+    # `import *` leaves out the tensors' functions, which would hide sum and max.
+    return [*__all__, *tensors.__all__, *creation.__all__, "init"]

@@ -9,7 +9,7 @@ import numpy as np
 from cnn.core.parameter import Parameter
 from cnn.core.size import Size
 from cnn.graph import trace
-from cnn.graph.symbol import BATCH, MIXES, Symbol
+from cnn.graph.symbol import BATCH, MIXES, Symbol, numpy_names
 from cnn.graph.trace import TraceError
 
 Dims = int | tuple[int, ...] | list[int] | None
@@ -58,6 +58,10 @@ class Arithmetic(Symbol):
         return cls(trace.active().emit("weight", (), {"value": value}, {}), batched=False)
 
     @classmethod
+    def constant(cls, value: Number, rank: int) -> Self:
+        return cls(trace.active().emit("constant", (), {}, {"value": value, "rank": rank}), False)
+
+    @classmethod
     def combine(cls, op: str, a: Any, b: Any) -> Self:
         """A binary operator. Either side may also be a number, a Parameter or an array."""
         sides = [x if isinstance(x, Number) else cls.of(x) for x in (a, b)]
@@ -71,7 +75,7 @@ class Arithmetic(Symbol):
         """`x` with as many axes in its node as the result has."""
         rank = ndim - batched
         if not isinstance(x, cls):
-            return cls(trace.active().emit("constant", (), {}, {"value": x, "rank": rank}), False)
+            return cls.constant(x, rank)
         if x.ndim < ndim if x.batched else x.ndim > rank and x.node.shape[0] > 1:
             raise TraceError(
                 f"broadcasting {x!r} against {ndim} axes {MIXES}: add the missing axes with "
@@ -102,6 +106,12 @@ class Arithmetic(Symbol):
     def square(self) -> Self:
         return self.emit("mul", self)
 
+    def reciprocal(self) -> Self:
+        return self.combine("div", 1, self)
+
+    def __rpow__(self, base: Any) -> Self:
+        return self.combine("mul", self, math.log(base)).emit("exp")
+
     def pow(self, exponent: Any) -> Self:
         if not isinstance(exponent, Number):  # as in generalised mean pooling, where x > 0
             return self.combine("mul", self.emit("log"), exponent).emit("exp")
@@ -109,7 +119,12 @@ class Arithmetic(Symbol):
 
     def clamp(self, min: Any = None, max: Any = None) -> Self:
         low, high = -math.inf if min is None else min, math.inf if max is None else max
+        if isinstance(low, Symbol) or isinstance(high, Symbol):
+            return self.combine("minimum", self.combine("maximum", self, low), high)
         return self.emit("clamp", low=low, high=high)
+
+    def clamp_max(self, max: Any) -> Self:
+        return self.clamp(None, max)
 
     def clamp_min(self, min: Any) -> Self:
         return self.clamp(min)
@@ -122,9 +137,11 @@ class Arithmetic(Symbol):
     pow_ = __ipow__ = _in_place(pow)
     relu_, sigmoid_, tanh_, clamp_ = map(_in_place, (relu, sigmoid, tanh, clamp))
 
+    @numpy_names
     def softmax(self, dim: int) -> Self:
         return self.emit("softmax", axis=self.axis(dim, "softmax"))
 
+    @numpy_names
     def log_softmax(self, dim: int) -> Self:
         return self.emit("log_softmax", axis=self.axis(dim, "log_softmax"))
 
@@ -143,24 +160,31 @@ class Arithmetic(Symbol):
         sizes = self.shape[self.batched :]
         return result.emit("reshape", shape=[n for i, n in enumerate(sizes) if i not in axes])
 
+    @numpy_names
     def mean(self, dim: Dims = None, keepdim: bool = False) -> Self:
         return self._reduce("mean", dim, keepdim)
 
+    @numpy_names
     def sum(self, dim: Dims = None, keepdim: bool = False) -> Self:
         return self._reduce("sum", dim, keepdim)
 
+    @numpy_names
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Self:
         return self._reduce("amax", dim, keepdim)
 
+    @numpy_names
     def amin(self, dim: Dims = None, keepdim: bool = False) -> Self:
         return self.emit("neg").amax(dim, keepdim).emit("neg")
 
+    @numpy_names
     def max(self, dim: Any = None, keepdim: bool = False) -> Any:
         return self.maximum(dim) if isinstance(dim, Symbol) else Extremes(self.amax(dim, keepdim))
 
+    @numpy_names
     def min(self, dim: Any = None, keepdim: bool = False) -> Any:
         return self.minimum(dim) if isinstance(dim, Symbol) else Extremes(self.amin(dim, keepdim))
 
+    @numpy_names
     def var(
         self,
         dim: Dims = None,
@@ -178,6 +202,7 @@ class Arithmetic(Symbol):
     def std(self, *arguments: Any, **named: Any) -> Self:
         return self.var(*arguments, **named).emit("sqrt")
 
+    @numpy_names
     def norm(self, p: Any = 2, dim: Dims = None, keepdim: bool = False) -> Self:
         if p == 2:
             return self.square().sum(dim, keepdim).emit("sqrt")

@@ -1,16 +1,42 @@
 """What stands for a batch while a `forward` is traced: its node, and what it refuses to do."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 from cnn.core.arguments import whole_number
 from cnn.core.parameter import Parameter
 from cnn.core.size import Size
 from cnn.graph import trace
 from cnn.graph.node import Node
+from cnn.graph.shapes import POOLS
 from cnn.graph.trace import TraceError
 
 MIXES = "would mix the samples of a batch, and each must be computed on its own"
+
+# These take axis 0 of a node for the channels, which it is only in a batch.
+ON_BATCHES = (*POOLS, "conv", "conv_transpose", "batch_norm", "group_norm", "normalize", "dropout",
+              "interpolate", "numpy")  # fmt: skip
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def numpy_names(function: Function) -> Function:
+    """Lets `function` take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's do."""
+    names = {"axis": "dim", "keepdims": "keepdim"}
+
+    @functools.wraps(function)
+    def renamed(*arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **{names.get(key, key): value for key, value in named.items()})
+
+    return cast(Function, renamed)
+
+
+def check_place(*places: Any) -> None:
+    """Refuses any dtype or device but ours."""
+    if others := {*map(str, places)} - {Symbol.dtype, Symbol.device}:
+        raise TraceError(f"tensors are float32 on the CPU, and cannot become {min(others)}")
 
 
 def _refusal(message: str) -> Any:
@@ -76,7 +102,11 @@ class Symbol:
     def emit_with(
         self, weights: dict[str, Parameter], op: str, /, *others: "Symbol", **arguments: Any
     ) -> Self:
-        inputs = self, *others
+        if op in ON_BATCHES and not self.batched:
+            raise TraceError(
+                f"{op} works on batches, not on weights: make one with expand(x.size(0), ...)"
+            )
+        inputs: list[Symbol] = [self, *others]
         node = trace.active().emit(op, [x.node for x in inputs], weights, arguments)
         return type(self)(node, any(x.batched for x in inputs))
 
@@ -141,8 +171,7 @@ class Symbol:
     dtype, device = "float32", "cpu"
 
     def to(self, *places: Any, **named: Any) -> Self:
-        if others := {*map(str, (*places, *named.values()))} - {self.dtype, self.device}:
-            raise TraceError(f"tensors are float32 on the CPU, and cannot become {min(others)}")
+        check_place(*places, *named.values())
         return self
 
     def float(self) -> Self:
@@ -160,6 +189,8 @@ class Symbol:
     def detach(self) -> Self:
         return self._view("detach")
 
+    data = property(detach)
+
     # What a graph cannot follow
 
     _no_values = _refusal(
@@ -175,7 +206,6 @@ class Symbol:
     )
     __array__ = __array_function__ = numpy = _no_numpy
     __len__ = _refusal("a traced batch has no length: write x.size(0)")
-    __iter__ = _refusal(f"a loop over a tensor {MIXES}: split it with chunk or unbind")
     __setitem__ = _refusal("a part of a tensor cannot be assigned to: join the parts with cnn.cat")
     __matmul__ = __rmatmul__ = _refusal("@ is not supported: use cnn.Linear or F.linear")
 

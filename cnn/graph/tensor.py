@@ -1,16 +1,16 @@
 """The tensor that a `forward` is traced on: PyTorch's ways to reshape, cut and join one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from cnn.core.size import Size, value_of
 from cnn.graph.arithmetic import Arithmetic
-from cnn.graph.symbol import BATCH, MIXES
+from cnn.graph.symbol import BATCH, MIXES, numpy_names
 from cnn.graph.trace import TraceError
 
 
-def _listed(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def listed(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """PyTorch takes both f(1, 2) and f((1, 2))."""
     return tuple(values[0]) if len(values) == 1 and isinstance(values[0], list | tuple) else values
 
@@ -26,7 +26,7 @@ class Tensor(Arithmetic):
         return self._view("reshape", shape=sizes)
 
     def reshape(self, *shape: Any) -> Self:
-        sizes = _listed(shape)
+        sizes = listed(shape)
         if not self.batched:
             return self._reshaped(sizes)
         if sizes and sizes[0] is BATCH:
@@ -64,7 +64,7 @@ class Tensor(Arithmetic):
         return self._reshaped((*self._sizes[:axis], 1, *self._sizes[axis:]))
 
     def permute(self, *dims: Any) -> Self:
-        dims = _listed(dims)
+        dims = listed(dims)
         if self.batched and dims[0] not in (0, -self.ndim):
             raise TraceError(f"moving the batch axis {MIXES}")
         return self._view("permute", axes=[self.axis(d, "permute") for d in dims[self.batched :]])
@@ -76,7 +76,7 @@ class Tensor(Arithmetic):
         return self._view("permute", axes=axes)
 
     def expand(self, *sizes: Any) -> Self:
-        sizes = _listed(sizes)
+        sizes = listed(sizes)
         batched = self.batched or sizes[0] is BATCH
         if self.batched and sizes[0] is not BATCH and sizes[0] != -1:
             raise TraceError(f"expanding the batch axis {MIXES}")
@@ -90,6 +90,19 @@ class Tensor(Arithmetic):
 
     def expand_as(self, other: "Tensor") -> Self:
         return self.expand(other.shape)
+
+    def repeat(self, *sizes: Any) -> Self:
+        sizes = listed(sizes)
+        if len(sizes) < self.ndim or (self.batched and (len(sizes), sizes[0]) != (self.ndim, 1)):
+            raise TraceError(f"repeat takes a count for each axis of {self!r}, and 1 for a batch")
+        x = self._aligned(self, len(sizes), batched := self.batched or sizes[0] is BATCH)
+        for axis, count in enumerate(sizes[batched:]):
+            x = x.emit("cat", *[x] * (count - 1), axis=axis) if count != 1 else x
+        return type(self)(x.node, batched)
+
+    def new_zeros(self, *size: Any) -> Self:
+        size = listed(size)
+        return self.constant(0, len(size) - (size[0] is BATCH)).expand(size)
 
     # Parts
 
@@ -111,8 +124,13 @@ class Tensor(Arithmetic):
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         return tuple(self.select(dim, i) for i in range(self._sizes[self.axis(dim, "unbind")]))
 
-    def split(self, split_size_or_sections: Any, dim: int = 0) -> tuple[Self, ...]:
-        axis, lengths = self.axis(dim, "split"), split_size_or_sections
+    def __iter__(self) -> Iterator[Self]:
+        if self.batched:
+            raise TraceError(f"a loop over a tensor {MIXES}: split it with chunk or unbind")
+        return iter(self.unbind())
+
+    def split(self, split_size: Any, dim: int = 0) -> tuple[Self, ...]:
+        axis, lengths = self.axis(dim, "split"), split_size
         total = self._sizes[axis]
         if not isinstance(lengths, list | tuple):
             lengths = [lengths] * int(-(-total // lengths))
@@ -153,6 +171,7 @@ class Tensor(Arithmetic):
         return math.prod(self.shape)
 
 
+@numpy_names
 def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     """Joins tensors along `dim`."""
     if not isinstance(tensors, list | tuple) or not tensors:
@@ -163,6 +182,7 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     return first.emit("cat", *others, axis=first.axis(dim, "cat")) if others else first.clone()
 
 
+@numpy_names
 def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     """Joins tensors along a new axis."""
     return cat([Tensor.of(x).unsqueeze(dim) for x in tensors], dim)

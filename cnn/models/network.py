@@ -1,8 +1,8 @@
 """What every whole network has beyond a layer: an input shape, a seed, a summary and parts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from cnn.core.arguments import Shape, choice, sample_shapes, whole_number
 from cnn.core.arrays import as_batches
@@ -11,6 +11,7 @@ from cnn.graph import shapes
 from cnn.graph.node import Graph
 from cnn.graph.trace import current
 from cnn.models.recording import last_call
+from cnn.nn import draws
 from cnn.nn.base import Layer
 from cnn.nn.containers import Container
 from cnn.nn.tracing import trace_layer
@@ -24,7 +25,8 @@ class Finished(type):
     """A subclass's constructor adds its layers after ours has run, so they are checked later."""
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
-        network = super().__call__(*arguments, **keywords)
+        with draws.seed_scope():
+            network = super().__call__(*arguments, **keywords)
         network._finish()
         return network
 
@@ -41,6 +43,7 @@ class Network(Container, metaclass=Finished):
 
     def __init__(self, input_shape: Sequence[Any] | None = None, seed: int | None = None) -> None:
         self.seed = None if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        draws.follow(self.seed, stream=2)
         if input_shape is not None:
             self._set_input_shape(sample_shapes("input_shape", input_shape))
 
@@ -64,6 +67,19 @@ class Network(Container, metaclass=Finished):
         if name == "classes" and isinstance(value, int | Layer):
             raise AttributeError("a model's classes are a list: keep this under another name")
         super().__setattr__(name, value)
+
+    def apply(self, fn: Callable[[Layer], object]) -> Self:
+        """Calls `fn` on each layer, a container after those in it. Its draws follow `seed`."""
+
+        def visit(layer: Layer) -> None:
+            for child in list(layer.children()):
+                visit(child)
+            fn(layer)
+
+        with draws.seed_scope():
+            draws.follow(self.seed, stream=3)
+            visit(self)
+        return self
 
     def add_module(self, name: str, module: Layer) -> None:
         super().add_module(name, module)

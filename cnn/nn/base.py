@@ -15,6 +15,7 @@ from cnn.core.parameter import Parameter
 from cnn.graph.node import Graph
 from cnn.graph.tensor import Tensor
 from cnn.graph.trace import current
+from cnn.nn.init import readable
 from cnn.nn.tracing import call_layer, trace_layer
 from cnn.nn.tree import Tree, check_match
 from cnn.run.runner import Runner
@@ -200,7 +201,7 @@ class Layer(Tree):
         if "_parameters" in vars(self) and (parameter := self._weight(name)) is not None:
             if current.get() is not None:
                 return Tensor.of(parameter)
-            return parameter if self._is_container else np.asarray(parameter)
+            return parameter if self._is_container else readable(parameter)
         raise self._no_attribute(name)
 
     def _no_attribute(self, name: str) -> AttributeError:

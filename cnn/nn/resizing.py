@@ -1,9 +1,10 @@
 """Layers that change a sample's shape, and have no weights."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from cnn.core.arguments import choice, flag, numbers, whole_number
+from cnn.core.arguments import choice, flag, number, numbers, whole_number
 from cnn.nn.compiled import AXES, BuiltIn
 from cnn.nn.functions import resizing as F
 
@@ -59,7 +60,18 @@ class Upsample(BuiltIn):
         )
 
     def forward(self, x: Any) -> Any:
-        return F.interpolate(x, **self._built_in_config())
+        rule = self.mode, self.align_corners, self.recompute_scale_factor
+        return F.interpolate(x, self.size, self.scale_factor, *rule)
+
+
+class UpsamplingNearest2d(Upsample):
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    def __init__(self, size: Any = None, scale_factor: Any = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", True)
 
 
 class PixelShuffle(BuiltIn):
@@ -93,27 +105,42 @@ class ChannelShuffle(BuiltIn):
 
 
 class Pad(BuiltIn):
-    """`padding` is one number, or (left, right, top, bottom)."""
+    """`padding` is one number, or (left, right) and for an image also (top, bottom)."""
 
-    _mode: ClassVar[str]
+    _mode: ClassVar[str] = "constant"
+    _axes: ClassVar[int] = 2
 
     def __init__(self, padding: int | Sequence[int]) -> None:
-        sides = _sizes("padding", padding, -(2**16))
-        if len(sides) not in (1, 4):
-            raise ValueError(f"padding must be one number or four, not {padding!r}")
-        self.padding = sides * (4 // len(sides))
+        sides, count = _sizes("padding", padding, -(2**16)), 2 * self._axes
+        if len(sides) not in (1, count):
+            raise ValueError(f"padding must be one number or {count}, not {padding!r}")
+        self.padding = sides * (count // len(sides))
 
     def forward(self, x: Any) -> Any:
-        self._check_axes(x, *AXES[2])
-        return F.pad(x, self.padding, self._mode)
+        self._check_axes(x, *AXES[self._axes])
+        return F.pad(x, self.padding, self._mode, getattr(self, "value", None))
 
 
 class ZeroPad2d(Pad):
-    _mode = "constant"
+    pass
+
+
+class ConstantPad2d(Pad):
+    def __init__(self, padding: int | Sequence[int], value: float) -> None:
+        super().__init__(padding)
+        self.value = number("value", value, -math.inf)
+
+
+class ConstantPad1d(ConstantPad2d):
+    _axes = 1
 
 
 class ReflectionPad2d(Pad):
     _mode = "reflect"
+
+
+class ReflectionPad1d(ReflectionPad2d):
+    _axes = 1
 
 
 class ReplicationPad2d(Pad):

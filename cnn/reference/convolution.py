@@ -65,6 +65,8 @@ def conv_transpose(
     _, conv_backward = convolve(np.zeros((len(x), weight.shape[1] * groups, *sizes)))
     whole, pad_backward = pad(conv_backward(x)[0], [(0, extra) for extra in output_padding])
     y = crop(whole, padding) + (0 if bias is None else bias.reshape(-1, *[1] * len(sizes)))
+    if not y.size:
+        raise ValueError(f"no output: the padding crops all of {whole.shape[2:]}")
 
     def backward(dy: Array) -> Gradients:
         dwhole, _ = pad(dy, padding)

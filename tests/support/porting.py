@@ -19,11 +19,13 @@ def classes(text, library=cnn):
     return names
 
 
-def module(text, name="Net"):
+def module(text, name="Net", seed=None):
     """Our module, which remembers its text so that `twin` can make PyTorch's."""
     kind = classes(text)[name]
     kind.source = text
-    return kind()
+    made = kind()
+    made.seed = seed
+    return made
 
 
 def source(forward, members=(), inputs="x"):

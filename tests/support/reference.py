@@ -93,7 +93,10 @@ def run(layer, x, training=True):
     inputs = [np.asarray(one, np.float64) for one in as_tuple(x)]
     try:
         graph = layer.graph(*(one.shape[1:] for one in inputs), training=training)
-    except ValueError:  # whether this input is too small is for the reference to say
+    except ValueError:
+        if layer._has_users_forward:
+            raise
+        # Whether this input is too small for the layer is for the reference to say.
         graph = layer.graph(
             *((one.shape[1], *np.add(one.shape[2:], 99).tolist()) for one in inputs)
         )

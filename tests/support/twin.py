@@ -50,6 +50,8 @@ def untrained(layer):
     name = type(layer).__name__
     kind = globals().get(name) or getattr(nn, name)
     config = {key: value for key, value in layer.config().items() if key != "init"}
+    if isinstance(layer, cnn.AvgPool1d):
+        config.pop("divisor_override", None)
     if isinstance(layer, cnn.Upsample):  # PyTorch does not repeat a lone number in a tuple
         config = {k: v[0] if isinstance(v, tuple) and len(v) == 1 else v for k, v in config.items()}
     if config.get("padding") == "same":  # PyTorch refuses it with a stride

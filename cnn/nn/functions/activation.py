@@ -1,4 +1,4 @@
-"""Activations, softmax and dropout."""
+"""Activations, softmax, distances and dropout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,10 @@ from cnn.graph import trace
 from cnn.graph.tensor import Tensor
 
 __all__ = [
-    "dropout", "dropout1d", "dropout2d", "elu", "gelu", "hardsigmoid", "hardswish", "hardtanh",
-    "leaky_relu", "log_softmax", "mish", "normalize", "prelu", "relu", "relu6", "relu_", "sigmoid",
-    "silu", "softmax", "softplus", "stochastic_depth", "tanh",
+    "cosine_similarity", "dropout", "dropout1d", "dropout2d", "elu", "gelu", "glu", "hardsigmoid",
+    "hardswish", "hardtanh", "leaky_relu", "log_softmax", "mish", "normalize", "pairwise_distance",
+    "prelu", "relu", "relu6", "relu_", "sigmoid", "silu", "softmax", "softplus", "stochastic_depth",
+    "tanh",
 ]  # fmt: skip
 
 
@@ -59,6 +60,11 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return _apply("softplus", input) if beta == 1 else softplus(input * beta) / beta
 
 
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    values, gate = input.split([input.size(dim) // 2] * 2, dim)
+    return Tensor.combine("mul", values, gate.sigmoid())
+
+
 def prelu(input: Tensor, weight: Any) -> Tensor:
     slopes = Tensor.of(weight).reshape(-1, *(1,) * (input.ndim - 2))
     return Tensor.combine("prelu", input, slopes)
@@ -84,14 +90,22 @@ def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -
     return Tensor.combine("div", input, lengths)
 
 
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    return Tensor.combine("mul", normalize(x1, 2, dim, eps), normalize(x2, 2, dim, eps)).sum(dim)
+
+
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    return Tensor.combine("add", x1 - x2, eps).norm(p, -1, keepdim)
+
+
 def _drop(per: str, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     if not (number("p", p, 0, 1) and training):
         return input
-    if not Tensor.of(input).batched:
-        raise trace.TraceError("dropout works on batches, not on weights")
     owners = (call.layer._parameters for call in reversed(trace.active().scopes))
     stream = next(own["_stream"] for own in owners if "_stream" in own)
-    result = input.emit_with({"stream": stream}, "dropout", p=p, per=per)
+    result = Tensor.of(input).emit_with({"stream": stream}, "dropout", p=p, per=per)
     return input.overwrite(result) if inplace else result
 
 

@@ -10,7 +10,7 @@ from cnn.graph.trace import TraceError
 
 __all__ = ["channel_shuffle", "interpolate", "pad", "pixel_shuffle", "pixel_unshuffle"]
 
-MODES = ("nearest", "nearest-exact", "linear", "bilinear")
+MODES = ("nearest", "nearest-exact", "linear", "bilinear", "area")
 
 
 def pad(
@@ -46,17 +46,19 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    x, nearest = Tensor.of(input), choice("mode", mode, *MODES).startswith("nearest")
+    x, linear = Tensor.of(input), "linear" in choice("mode", mode, *MODES)
     if (axes := x.ndim - 2) not in {"linear": [1], "bilinear": [2]}.get(mode, [1, 2]):
         raise ValueError(f"{mode} interpolation cannot take {x!r}")
-    if antialias or (nearest and align_corners is not None):
+    if antialias or (not linear and align_corners is not None):
         raise ValueError(f"{'antialias' if antialias else 'align_corners'} cannot go with {mode}")
     sizes = None if size is None else per_axis("size", size, axes)
     scales = None if scale_factor is None else per_axis("scale_factor", scale_factor, axes)
-    if recompute_scale_factor and scales and not sizes:
+    if (recompute_scale_factor or mode == "area") and scales and not sizes:
         pairs = zip(x.shape[2:], scales, strict=True)
         sizes, scales = tuple((length * scale).__floor__() for length, scale in pairs), None
-    rule = {"mode": mode if nearest else "linear", "align_corners": bool(align_corners)}
+    if mode == "area" and sizes and not scales:
+        return x.emit("adaptive_avg_pool", output_size=sizes)
+    rule = {"mode": "linear" if linear else mode, "align_corners": bool(align_corners)}
     return x.emit("interpolate", size=sizes, scale_factor=scales, **rule)
 
 

@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from cnn.core.arrays import Array
 from cnn.graph.tensor import Tensor, cat, stack
 
 __all__ = [
-    "abs", "add", "amax", "amin", "cat", "chunk", "clamp", "clip", "concat", "div", "exp",
-    "flatten", "full", "log", "log_softmax", "max", "maximum", "mean", "min", "minimum", "mul",
-    "narrow", "neg", "norm", "ones", "permute", "pow", "relu", "reshape", "rsqrt", "sigmoid",
-    "softmax", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "tanh", "tensor",
-    "transpose", "unbind", "unsqueeze", "var", "zeros",
+    "abs", "add", "amax", "amin", "cat", "chunk", "clamp", "clip", "concat", "concatenate", "div",
+    "exp", "flatten", "log", "log_softmax", "max", "maximum", "mean", "min", "minimum", "mul",
+    "narrow", "neg", "norm", "permute", "pow", "reciprocal", "relu", "reshape", "rsqrt", "sigmoid",
+    "softmax", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "tanh",
+    "transpose", "unbind", "unsqueeze", "var",
 ]  # fmt: skip
 
 
@@ -25,7 +22,7 @@ def _method(name: str) -> Callable[..., Any]:
     return function
 
 
-abs, neg, exp, log = map(_method, ("abs", "neg", "exp", "log"))
+abs, neg, exp, log, reciprocal = map(_method, ("abs", "neg", "exp", "log", "reciprocal"))
 sqrt, rsqrt, square, pow = map(_method, ("sqrt", "rsqrt", "square", "pow"))
 relu, sigmoid, tanh, clamp, clip = map(_method, ("relu", "sigmoid", "tanh", "clamp", "clip"))
 add, sub, mul, div = map(_method, ("add", "sub", "mul", "div"))
@@ -35,24 +32,9 @@ var, std, norm = map(_method, ("var", "std", "norm"))
 softmax, log_softmax = map(_method, ("softmax", "log_softmax"))
 reshape, flatten, squeeze, unsqueeze = map(_method, ("reshape", "flatten", "squeeze", "unsqueeze"))
 permute, transpose, narrow = map(_method, ("permute", "transpose", "narrow"))
-chunk, split, unbind = map(_method, ("chunk", "split", "unbind"))
-concat = cat
+chunk, unbind = map(_method, ("chunk", "unbind"))
+concat = concatenate = cat
 
 
-# These make arrays, for a Parameter or a buffer.
-
-
-def tensor(data: Any) -> Array:
-    return np.array(data, np.float32)
-
-
-def full(size: Any, fill_value: float) -> Array:
-    return np.full(size, fill_value, np.float32)
-
-
-def zeros(*size: Any) -> Array:
-    return full(size[0] if len(size) == 1 else size, 0)
-
-
-def ones(*size: Any) -> Array:
-    return zeros(*size) + np.float32(1)
+def split(tensor: Any, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    return Tensor.of(tensor).split(split_size_or_sections, dim)

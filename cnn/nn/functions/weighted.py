@@ -93,8 +93,6 @@ def batch_norm(
     *,
     num_batches_tracked: Any = None,
 ) -> Tensor:
-    if not Tensor.of(input).batched:
-        raise TraceError("batch norm works on batches, not on weights")
     weights = _parameters(
         weight=weight,
         bias=bias,
@@ -102,7 +100,9 @@ def batch_norm(
         running_var=running_var,
         num_batches_tracked=num_batches_tracked,
     )
-    return input.emit_with(weights, "batch_norm", eps=eps, momentum=momentum, from_batch=training)
+    return Tensor.of(input).emit_with(
+        weights, "batch_norm", eps=eps, momentum=momentum, from_batch=training
+    )
 
 
 def group_norm(
@@ -140,7 +140,7 @@ def layer_norm(
         raise ValueError(f"layer norm over {tuple(normalized_shape)} cannot take {x!r}")
     if count == 1:
         return x.emit_with(_parameters(weight=weight, bias=bias), "layer_norm", axis=axis, eps=eps)
-    if axis == 0:
+    if axis == 0 and x.batched:
         y = x.emit("group_norm", groups=1, eps=eps)
     else:
         y = x.flatten(-count).emit("layer_norm", axis=axis, eps=eps).reshape(x.shape)
