@@ -143,7 +143,7 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
         # Here 200 is 200 in any dtype, but a model divides uint8 by 255.
         if (images.dtype == np.uint8) != self._learnt_pixels:
             images = images / np.float32(255 if self._learnt_pixels else 1)
-        return self.model_(images)
+        return np.asarray(self.model_(images))
 
     def _hidden_layers(self, shape: Shape) -> list[cnn.Layer]:
         if self.layers is not None:

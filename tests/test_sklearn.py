@@ -173,8 +173,24 @@ def test_features_refuse_another_scale():
     transformer = CNNFeatures(quick(epochs=1).fit(pixels, Y).model_).fit(pixels)
     expected = transformer.transform(pixels / 255)
     np.testing.assert_allclose(transformer.transform(pixels), expected, atol=1e-4)
-    with pytest.raises(ValueError, match="divide by 255"):
-        transformer.transform(pixels.astype(np.int64))
+    np.testing.assert_allclose(transformer.transform(pixels.astype(int)), expected, atol=1e-4)
+    with pytest.raises(ValueError, match="trained on values from"):
+        transformer.transform(pixels * 100.5)
+
+
+def test_features_of_a_module():
+    class Net(cnn.Module):
+        def __init__(self):
+            super().__init__(input_shape=(64,), seed=0)
+            self.head, self.body = cnn.Linear(5, 2), cnn.Linear(64, 5)
+
+        def forward(self, x):
+            return self.head(cnn.tanh(self.body(x)))
+
+    model, rows = Net(), X.reshape(-1, 64) / 16
+    named, last = (CNNFeatures(model, stop=stop).fit_transform(rows) for stop in ("body", None))
+    np.testing.assert_allclose(named, model.body(rows), atol=1e-6)
+    np.testing.assert_allclose(last, np.tanh(named), atol=1e-5)
 
 
 @pytest.mark.parametrize(("fit", "predict", "remedy"), [(1, 240, "divide"), (240, 1, "multiply")])

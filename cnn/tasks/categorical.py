@@ -109,7 +109,7 @@ class Categorical(Task):
         return encoded[:, -output_shape[0] :].reshape(-1, *output_shape)
 
     def counted(self, encoded: Array) -> Array:
-        return np.count_nonzero((hard(encoded) >= 0).reshape(len(encoded), -1), axis=1)
+        return np.asarray((hard(encoded) >= 0).reshape(len(encoded), -1).sum(axis=1))
 
     def probabilities(self, outputs: Array) -> Array:
         if outputs.shape[1] == 1:
@@ -137,6 +137,17 @@ class Categorical(Task):
             answers = answers.astype(np.result_type(answers, ignored))
             answers[truth < 0] = ignored
         return answers
+
+
+def masses(loss: losses.Loss, targets: Array) -> Array:
+    """What each sample counts for in the mean of `loss`, from its targets as that takes them."""
+    is_mean = getattr(loss, "reduction", None) != "sum"
+    if not (is_mean and loss.takes_labels and targets.dtype.kind != "f"):
+        return np.ones(len(targets))
+    counts = targets >= 0
+    if (weights := getattr(loss, "weight", None)) is not None:
+        counts = counts * np.take(weights, targets, mode="clip")
+    return np.asarray(counts.reshape(len(targets), -1).sum(axis=1))
 
 
 def hard(encoded: Array) -> Array:

@@ -6,13 +6,16 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from cnn.models import modelfile
 from cnn.models.meaning import Meaning
 from cnn.models.modelfile import TRAINING, Tensors
 from cnn.training.folder import LAST, MODEL, RunFolder
 from cnn.training.history import History
+from cnn.training.team import Team
+
+T = TypeVar("T")
 
 CHECKPOINT_SECONDS = 60.0  # within a long epoch
 LARGE_BYTES = 4 << 20  # a checkpoint past this may take longer to write than an epoch to run
@@ -120,46 +123,63 @@ def identify(part: Any) -> Any:
 
 
 class Saver:
-    """Keeps the best model and the checkpoint in `folder`. `current` gives the run's state."""
+    """Keeps the best model and the checkpoint in `folder`, which rank 0 alone has, if any does.
+
+    Every member of the team makes every call. `current` gives the run's state.
+    """
 
     def __init__(
-        self, folder: RunFolder, model: Meaning, current: Callable[[], Checkpoint]
+        self,
+        folder: RunFolder | None,
+        team: Team,
+        model: Meaning,
+        current: Callable[[], Checkpoint],
     ) -> None:
-        self.folder, self._model, self._current = folder, model, current
+        self.folder, self._team, self._model, self._current = folder, team, model, current
         self._written: Tensors | None = None
         self._saved_at, self._rest = time.monotonic(), 0.0
 
     def read(self) -> Checkpoint | None:
-        return Checkpoint.read(self.folder.file(LAST)) if self.folder.has(LAST) else None
+        return self._in_folder(lambda at: Checkpoint.read(at.file(LAST)) if at.has(LAST) else None)
+
+    def refuse_changes(self, saved: Checkpoint, settings: dict[str, Any]) -> None:
+        self._in_folder(lambda folder: saved.refuse_changes(settings, folder.path))
 
     def write_start(self, best: Tensors, finished: bool) -> None:
         """A kill may have left the model an epoch ahead, and anything may have damaged it."""
-        if finished:
-            with contextlib.suppress(OSError, ValueError):
-                modelfile.read(self.folder.file(MODEL))
-                return
-        self.write_best(best)
-        if not self.folder.has(LAST):
-            self._write(best)
+
+        def write(folder: RunFolder) -> None:
+            if finished:
+                with contextlib.suppress(OSError, ValueError):
+                    modelfile.read(folder.file(MODEL))
+                    return
+            (self._write_best if folder.has(LAST) else self._write)(folder, best)
+
+        self._in_folder(write)
 
     def write_if_overdue(self, best: Tensors) -> None:
-        if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
-            self._write(best)
+        self._in_folder(lambda folder: self._write(folder, best, CHECKPOINT_SECONDS))
 
     def write_epoch(self, best: Tensors, finished: bool) -> None:
-        if finished or time.monotonic() - self._saved_at >= self._rest:
-            self._write(best)
+        self._in_folder(lambda folder: self._write(folder, best, 0 if finished else self._rest))
 
     def write_best(self, best: Tensors) -> None:
+        self._in_folder(lambda folder: self._write_best(folder, best))
+
+    def _in_folder(self, work: Callable[[RunFolder], T]) -> T | None:
+        return self._team.from_leader(lambda: None if self.folder is None else work(self.folder))
+
+    def _write_best(self, folder: RunFolder, best: Tensors) -> None:
         if best and best is not self._written:
-            self.folder.write(MODEL, modelfile.encode(modelfile.describe(self._model), best))
+            folder.write(MODEL, modelfile.encode(modelfile.describe(self._model), best))
             self._written = best
 
-    def _write(self, best: Tensors) -> None:
-        began = time.monotonic()
-        self.write_best(best)
+    def _write(self, folder: RunFolder, best: Tensors, unless_within: float = 0) -> None:
+        if (began := time.monotonic()) - self._saved_at < unless_within:
+            return
+        self._write_best(folder, best)
         data = self._current().encode(modelfile.describe(self._model))
-        self.folder.write(LAST, data)
+        folder.write(LAST, data)
         self._saved_at = time.monotonic()
         rest = (self._saved_at - began) / WRITING_SHARE if len(data) > LARGE_BYTES else 0
         self._rest = min(rest, CHECKPOINT_SECONDS)

@@ -17,6 +17,7 @@ from cnn.models.model import Model
 from cnn.models.tiling import Tiler
 from cnn.nn.losses import Loss
 from cnn.tasks import Records, Task
+from cnn.tasks.categorical import masses
 from cnn.training.problem import for_encoded_targets, seen_by
 from cnn.training.samples import Given, Samples
 from cnn.training.team import Team
@@ -25,7 +26,7 @@ MISTAKES_SHOWN = 20
 
 Metric = Callable[..., float]  # (true values, predicted values) -> a number
 Metrics = Sequence[Metric] | Mapping[str, Metric]
-BatchLoss = Callable[[Array, Array], float]  # (outputs, encoded targets) -> the mean of a sample
+BatchLoss = Callable[[Array, Array], Array]  # (outputs, encoded) -> [mean × mass, mass]
 
 _CAVEATS = {
     "validation": "this figure is from the validation images, which also chose the weights",
@@ -60,12 +61,12 @@ class Evaluation(Mapping[str, float]):
     ) -> "Evaluation":
         team, task, metrics = team or Team(), task or model.get_task(), named_metrics(metrics)
         wants_chances = any(map(_takes_probabilities, metrics.values()))
-        tiler, parts, total = Tiler(model), [], 0.0
+        tiler, parts, total = Tiler(model), [], np.zeros(2)
         mine = samples.at(np.array_split(np.arange(len(samples)), team.size)[team.rank])
         width = math.prod(ends.ending(model)[0])
         for inputs, encoded in mine.blocks(4 * width):
             outputs = tiler(inputs)
-            total += 0 if loss is None else loss(outputs, encoded) * len(encoded)
+            total += 0 if loss is None else loss(outputs, encoded)
             with np.errstate(all="ignore"):  # a run that has diverged is told by its loss
                 parts.append(task.score(outputs, encoded))
             if metrics:
@@ -77,7 +78,8 @@ class Evaluation(Mapping[str, float]):
         records = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         measures = task.measures(records)
         if loss is not None:
-            measures["loss"] = float(team.total(np.array([total]))[0]) / len(samples)
+            weighed, mass = team.total(total).tolist()
+            measures["loss"] = weighed / (mass or 1)
         for name, metric in metrics.items():
             chances = {
                 key: records[key] for key in ["probabilities"] * _takes_probabilities(metric)
@@ -160,12 +162,10 @@ def evaluate(
     Of a whole data set, the test split is taken, or else the validation split, or else all.
     """
     if isinstance(data, Dataset):
-        classes = data.classes if classes is None else classes
         splits = {"test": data.test, "validation": data.validation, "all": data.train}
         split, data = next((name, part) for name, part in splits.items() if part)
     given = Given.of(data, labels, model, "images")
-    if classes is None and given.split is not None:
-        classes = getattr(given.split, "classes", None) or model.classes
+    classes = given.classes if classes is None else classes
     inputs = next(given.source.take([np.arange(1)])).inputs
     see = seen_by(model.get_input_rule() if len(inputs) == 1 else None, given, "images")
     shapes = [see(inputs[0]).shape[1:]] if len(inputs) == 1 else [x.shape[1:] for x in inputs]
@@ -178,18 +178,21 @@ def evaluate(
     task = model.get_task()
     encode = task.encoder(output_shape, None if classes is None else plain(list(classes)))
     samples = Samples.of(given, see, encode)
-    mean = loss and mean_loss(for_encoded_targets(loss), task)
-    return Evaluation.of(model, samples, split, team, task=task, loss=mean, metrics=metrics)
+    weighed = None if loss is None else weighed_loss(for_encoded_targets(loss), task)
+    return Evaluation.of(model, samples, split, team, task=task, loss=weighed, metrics=metrics)
 
 
-def mean_loss(loss: Loss, task: Task) -> BatchLoss:
-    def mean(outputs: Array, encoded: Array) -> float:
-        if not task.counted(encoded).any():
-            return 0
-        value, _ = loss(outputs, task.for_loss(encoded, loss, outputs.shape[1:]))
-        return value / len(outputs) if getattr(loss, "reduction", None) == "sum" else value
+def weighed_loss(loss: Loss, task: Task) -> BatchLoss:
+    """`loss` in a form that adds up over batches."""
 
-    return mean
+    def weighed(outputs: Array, encoded: Array) -> Array:
+        targets = task.for_loss(encoded, loss, outputs.shape[1:])
+        if not (mass := masses(loss, targets).sum()):
+            return np.zeros(2)
+        is_sum = getattr(loss, "reduction", None) == "sum"
+        return np.array([loss(outputs, targets)[0] * (1 if is_sum else mass), mass])
+
+    return weighed
 
 
 def named_metrics(metrics: Metrics) -> dict[str, Metric]:

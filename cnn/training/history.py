@@ -63,7 +63,7 @@ class History:
 
     def as_dict(self) -> dict[str, Any]:
         """The values of each epoch, for metrics.json."""
-        lists = {"loss": [], "accuracy": []} | self.validation
+        lists: dict[str, Any] = {"loss": [], "accuracy": []} | self.validation
         own = {
             key: value for key, value in vars(self).items() if key not in ("curve", "validation")
         }
@@ -76,7 +76,8 @@ class History:
         measured = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
         own = {key: value for key, value in values.items() if not key.startswith(prefix)}
         validation = {name: measures for name, measures in measured.items() if measures}
-        return cls(**own | {"validation": validation, "curve": Curve(**values["curve"])})
+        own.update(validation=validation, curve=Curve(**values["curve"]))
+        return cls(**own)
 
     def merits(self) -> Array:
         """The monitored measure of each epoch, signed so that more is better."""
@@ -90,7 +91,7 @@ class History:
         """The first epoch with the best merit. Validation loss breaks ties."""
         if self.monitor is None:
             return self.epochs
-        return int(np.lexsort((self.validation_loss, -self.merits()))[0]) + 1
+        return int(np.lexsort((np.array(self.validation_loss), -self.merits()))[0]) + 1
 
     def charts(self) -> dict[str, list[tuple[str, Array, Array]]]:
         """The lines (label, epochs, values) of each chart that has any, by its title."""

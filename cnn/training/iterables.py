@@ -4,7 +4,7 @@ import itertools
 import os
 import pickle
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -170,7 +170,7 @@ class Replay:
 class _Calls:
     """A generator function as an iterable."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable[[], Iterable[Any]]) -> None:
         self._function = function
 
     def __iter__(self) -> Iterator[Any]:

@@ -18,7 +18,7 @@ from cnn.nn.optim import Optimizer
 from cnn.training import diagnosis
 from cnn.training.batches import Batches, Chunk
 from cnn.training.checkpoint import Checkpoint, Position, Saver, identify
-from cnn.training.evaluation import Evaluation, Metrics, mean_loss, named_metrics
+from cnn.training.evaluation import Evaluation, Metrics, weighed_loss, named_metrics
 from cnn.training.features import Learner
 from cnn.training.folder import MODEL, RunFolder
 from cnn.training.history import History
@@ -61,7 +61,7 @@ class Loop:
         self.best: Tensors = {}
         self.mean: Tensors = {}
         self.settings: dict[str, Any] = {}
-        self._saver: Saver | None = None
+        self._saver = Saver(None, team, model, self._checkpoint)
         self._units: Units | None = None
         self._weights = Snapshots(model)
         self._clock = time.monotonic()
@@ -77,8 +77,8 @@ class Loop:
     def begin(self, folder: RunFolder | None, **other_settings: Any) -> None:
         """Continue from the checkpoint in `folder`, or write the first. Only rank 0 has one."""
         model, problem, team = self.model, self.problem, self.team
-        self._saver = saver = folder and Saver(folder, model, self._checkpoint)
-        saved = team.from_leader(lambda: saver and saver.read())
+        self._saver.folder = folder
+        saved = self._saver.read()
         if saved is not None and saved.position.from_format_1:
             problem.split(copies_together=False)
             self._use(Learner(model, problem.training, problem.validation))
@@ -87,14 +87,14 @@ class Loop:
         if not team.agrees(self.settings):
             raise ValueError("the ranks have different data or settings: give all the same")
         if saved is not None:
-            team.from_leader(lambda: saved.refuse_changes(self.settings, folder.path))  # type: ignore[union-attr]
+            self._saver.refuse_changes(saved, self.settings)
         problem.describe(model)
         start = saved or team.from_leader(self._start)
         if start is not None:
             self._restore(start)
         if (scale := self.position.target_scale) is not None:
             self._units = Units.of(model.graph(), *map(np.array, scale))
-        team.from_leader(lambda: saver and saver.write_start(self.best, self.position.finished))
+        self._saver.write_start(self.best, self.position.finished)
 
     def run(self) -> History:
         """Train to the end, and leave the model with its best weights."""
@@ -107,7 +107,7 @@ class Loop:
                 self._train_epoch()
         except diagnosis.DivergenceError:
             self._weights.load(self.best)
-            self.team.from_leader(lambda: self._saver and self._saver.write_best(self.best))
+            self._saver.write_best(self.best)
             raise
         finally:
             self.optimizer.lr = lr
@@ -140,9 +140,9 @@ class Loop:
             self._train_chunk(chunk)
             # An iterable would shuffle anew, so it can be taken up again only at its start.
             if position.step < self.batches.steps and self.problem.training.source.shuffled_by_us:
-                self.team.from_leader(lambda: saver and saver.write_if_overdue(self.best))
+                saver.write_if_overdue(self.best)
         self._end_epoch()
-        self.team.from_leader(lambda: saver and saver.write_epoch(self.best, position.finished))
+        saver.write_epoch(self.best, position.finished)
 
     def _train_chunk(self, chunk: Chunk) -> None:
         position, recipe, optimizer = self.position, self.recipe, self.optimizer
@@ -210,9 +210,7 @@ class Loop:
         """The epoch's weights, and by how much they may fall short of the record by chance."""
         position, history, held = self.position, self.history, self._learner.validation
         is_last = history.epochs + 1 == self.recipe.epochs
-        is_used = (
-            is_last or held or self.callbacks or self.settings
-        )  # the last: for files, or ranks
+        is_used = is_last or held or self.callbacks or self.settings  # kept for files and ranks
         with self._weights.trying(self.mean):
             if is_used and (self.mean or self._statistics.lag(self.batches.steps)):
                 chunks = self.batches.chunks(position.first_epoch + history.epochs)
@@ -233,13 +231,13 @@ class Loop:
 
     def _evaluate(self, samples: Any) -> Evaluation:
         problem, units = self.problem, self._units
-        plain_loss = mean_loss(problem.loss, problem.task)
+        plain_loss = weighed_loss(problem.loss, problem.task)
 
-        def loss(outputs: Array, encoded: Array) -> float:
+        def loss(outputs: Array, encoded: Array) -> Array:
             if units is None:
                 return plain_loss(outputs, encoded)
             standard = plain_loss(units.standardise(outputs), units.standardise(encoded))
-            return standard * units.loss_factor(problem.loss)
+            return standard * [units.loss_factor(problem.loss), 1]
 
         parts: dict[str, Any] = {"task": problem.task, "loss": loss, "metrics": self.metrics}
         return Evaluation.of(self._learner.model, samples, "validation", self.team, **parts)
@@ -256,7 +254,7 @@ class Loop:
 
     def _divergence(self, what: str, steps_done: int) -> diagnosis.DivergenceError:
         cause = diagnosis.divergence_cause(self.problem, self.position.lr, steps_done)
-        kept = f" in {self._saver.folder.file(MODEL)}" if self._saver else ""
+        kept = f" in {self._saver.folder.file(MODEL)}" if self._saver.folder else ""
         best = f". The weights of epoch {self.history.best_epoch} are kept{kept}"
         return diagnosis.DivergenceError(
             f"the {what} stopped being finite in epoch {self.history.epochs + 1}, after "

@@ -16,6 +16,7 @@ from cnn.core.runtime import cpu_quotas, get_num_threads, set_num_threads
 from cnn.models.network import Network
 from cnn.nn.losses import Loss
 from cnn.nn.optim import Optimizer
+from cnn.tasks.categorical import masses
 from cnn.training.samples import Inputs
 from cnn.training.step import Stepper
 from cnn.training.team import Team
@@ -133,7 +134,7 @@ class SharedStepper:
         self._step = Stepper(model, optimizer, loss, exchange=self._exchange)
         self._least = model.min_batch(model.input_shape) * team.size
         self._sums = getattr(loss, "reduction", None) == "sum"
-        self._takes_labels, self._class_weights = loss.takes_labels, getattr(loss, "weight", None)
+        self._loss = loss
         self._weight = 1.0
         self._packed = np.empty(0, np.float32)
         self._views: list[Array] = []
@@ -142,25 +143,15 @@ class SharedStepper:
         rank, size, count = self.team.rank, self.team.size, len(y)
         edges = [count * member // size for member in range(size + 1)]
         mine = slice(edges[rank], edges[rank + 1])
-        divided, mass, total = count >= self._least, mine.stop - mine.start, count
-        if divided and self._takes_labels and y.dtype.kind != "f":
-            masses = np.add.reduceat(self._masses(y), edges[:-1]).tolist()
-            divided, mass, total = all(masses), masses[rank], sum(masses)  # or a mean is 0 / 0
-        if divided:
-            self._weight = 1 if self._sums else mass / total
+        shares = np.add.reduceat(masses(self._loss, y), edges[:-1]).tolist()
+        if divided := count >= self._least and all(shares):  # or a mean would be 0 / 0
+            self._weight = 1 if self._sums else shares[rank] / sum(shares)
         else:  # every rank takes the whole batch
             mine, self._weight = slice(None), 1 / size
         share = tuple(part[mine] for part in x) if isinstance(x, tuple) else x[mine]
         loss = self._step(share, y[mine])
         self.correct = self._step.correct if divided or rank == 0 else 0
         return loss * self._weight
-
-    def _masses(self, labels: Array) -> Array:
-        """What each sample counts for in the loss's mean. Ignored labels are negative."""
-        masses = labels >= 0
-        if self._class_weights is not None:
-            masses = masses * np.take(self._class_weights, labels, mode="clip")
-        return np.asarray(masses.reshape(len(labels), -1).sum(axis=1))
 
     def _exchange(self, gradients: list[Array]) -> None:
         # One message a step: a network charges its latency for each.

@@ -49,12 +49,10 @@ class Problem:
         validation: Any = None,
         seed: int = 0,
     ) -> None:
-        dataset = data if isinstance(data, Dataset) else None
-        if dataset is not None:
-            data, classes = dataset.train, dataset.classes if classes is None else classes
-            task = task or dataset.task
-            if dataset.validation is not None and (validation is None or np.isscalar(validation)):
-                validation = dataset.validation
+        if isinstance(data, Dataset):
+            if data.validation is not None and (validation is None or np.isscalar(validation)):
+                validation = data.validation
+            data = data.train
         self._share, self._seed = 0.0, seed
         if np.isscalar(validation):
             share("validation, unless it is data,", validation)
@@ -67,24 +65,27 @@ class Problem:
         self.output_shape, self.ending = ends.ending(model)
         self.targets = given.source.survey()
 
+        classes, task = given.classes if classes is None else classes, task or given.task
         classes = None if classes is None else plain(list(classes))
-        ignore = _ignored_label(loss, classes, by_value=dataset is not None)
+        ignore = _ignored_label(loss, classes, by_value=given.classes is not None)
         known = model.classes if isinstance(model.classes, list) else None
         lesson = Lesson(self.targets, self.output_shape, loss, classes, known, ignore)
         kind = choose_task(lesson) if task is None else task_named(task)
         if model.task not in (None, kind.name):  # its classes meant something else
             lesson = dataclasses.replace(lesson, known=None)
-        stored = {"palette": dataset.palette} if dataset and dataset.palette else {}
+        stored: dict[str, Any] = (
+            {"palette": given.palette} if given.palette and task == given.task else {}
+        )
         self.task: Task = dataclasses.replace(kind.learn(lesson), ending=self.ending, **stored)
         self.given_loss = loss or self.task.default_loss(self.output_shape)
         self.loss = for_encoded_targets(self.given_loss)
         self.loss_is_a_sum = getattr(loss, "reduction", None) == "sum"
-        if self.rule and self.rule.picture and not given.split and Tiler(model).takes_any_size:
+        if self.rule and self.rule.picture and not given.rule and Tiler(model).takes_any_size:
             native = dataclasses.replace(self.rule.picture, mode="native")
             self.rule = dataclasses.replace(self.rule, picture=native)
 
         self._encode = self.task.encoder(self.output_shape, classes)
-        self._groups = given.split and given.split.groups
+        self._groups = given.groups
         self._all = Samples.of(given, self.rule.apply if self.rule else as_batch, self._encode)
         self._labels = self._all.all_labels()
         self.training: Samples = self._all
@@ -101,8 +102,11 @@ class Problem:
 
     def _check_validation(self, model: Model, data: Any) -> Samples:
         is_pair = isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[1])
-        given = Given.of(*(data if is_pair else (data, None)), model, "validation")
-        samples = Samples.of(given, seen_by(self.rule, given, "validation"), self._encode)
+        images, labels = data if is_pair else (data, None)
+        given, encode = Given.of(images, labels, model, "validation"), self._encode
+        if given.classes is not None:
+            encode = self.task.encoder(self.output_shape, plain(list(given.classes)))
+        samples = Samples.of(given, seen_by(self.rule, given, "validation"), encode)
         for inputs, _ in samples.blocks():  # so that a fault shows now, and not after an epoch
             several = isinstance(inputs, tuple)
             shape = tuple(x.shape[1:] for x in inputs) if several else inputs.shape[1:]
@@ -170,7 +174,7 @@ def seen_by(rule: InputRule | None, given: Given, name: str) -> Any:
     """The function that makes of `given`'s inputs what a network with this `rule` sees."""
     if rule is None:
         return as_batch
-    if given.split is not None and given.split.rule == rule:
+    if given.rule == rule:
         return rule.apply
     return lambda images: rule.prepare(images, name)
 
@@ -184,7 +188,7 @@ def _input_rule(model: Model, given: Given) -> InputRule | None:
     (images, *others), old = given.source.specimens, model.input_rule
     if others:
         return None
-    rule = given.split and given.split.rule
+    rule = given.rule
     if rule is None:
         rule = InputRule.of(images, model.input_shape or _accepted_shape(model, images.shape[1:]))
         if old is not None and old.values == rule.values == "integers":

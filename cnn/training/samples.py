@@ -8,6 +8,7 @@ import numpy as np
 
 from cnn.core.arrays import Array, as_batch
 from cnn.data import Dataset, Split
+from cnn.data.rule import InputRule
 from cnn.models.network import Network
 from cnn.training.sources import Arrays, Source, in_blocks
 
@@ -15,10 +16,15 @@ Inputs = Any  # a batch or, for a model with several inputs, a tuple of them
 
 
 class Given(NamedTuple):
-    """A user's data, in whichever form it came."""
+    """A user's data, in whichever form it came. A `Split` also knows the rest."""
 
     source: Source
-    split: Split | None = None
+    names: Sequence[str] | None = None
+    groups: Array | None = None
+    rule: InputRule | None = None
+    classes: Sequence[Any] | None = None
+    task: str | None = None
+    palette: list[str] | None = None
 
     @classmethod
     def of(
@@ -27,7 +33,8 @@ class Given(NamedTuple):
         if isinstance(data, Split | Dataset):
             if labels is not None or isinstance(data, Dataset):
                 raise TypeError(f"{name} must be arrays, or one split such as data.test by itself")
-            return cls(Arrays((data.images,), data.labels, name), data)
+            about = (getattr(data, field) for field in cls._fields[1:])
+            return cls(Arrays((data.images,), data.labels, name), *about)
         if labels is not None:
             return cls(Arrays(model._inputs(data), labels, name))
         from cnn.training.iterables import source_of
@@ -49,11 +56,11 @@ class Samples:
     def of(
         cls, given: Given, see: Callable[[Array], Array], encode: Callable[[Array], Array]
     ) -> "Samples":
-        source, names = given.source, given.split and given.split.names
+        source = given.source
         if isinstance(source, Arrays) and source.labels is not None:  # encoded once, then
             source.labels = source.targets = encode(source.labels)
             encode = np.asarray
-        return cls(source, np.arange(len(source)), see, encode, names)
+        return cls(source, np.arange(len(source)), see, encode, given.names)
 
     def __len__(self) -> int:
         return len(self.rows)
