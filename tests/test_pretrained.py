@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -77,12 +78,15 @@ def test_classes_give_a_new_head_and_files_are_read_as_in_training(tmp_path):
     assert list(loaded.predict([tmp_path / "wide.png"])) == [["cat", "dog"][expected.argmax()]]
 
 
-def test_without_a_network_one_line_says_how_to_give_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(OSError, match=r"huggingface\.co/timm/resnet18\.a1_in1k in a folder") as e:
-        cnn.pretrained("resnet18")
-    assert "\n" not in str(e.value)
+def test_without_a_network_one_line_says_how_to_give_a_folder(tmp_path):
+    program = "import cnn\ntry: cnn.pretrained('resnet18')\nexcept OSError as e: exit(str(e))"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "no_proxy": "127.0.0.1"}
+        environment = os.environ | hub | {"HF_HUB_CACHE": str(tmp_path), "HF_HOME": str(tmp_path)}
+        done = subprocess.run([sys.executable, "-c", program], capture_output=True, env=environment)
+    (line,) = done.stderr.splitlines()
+    assert b"from https://huggingface.co/timm/resnet18.a1_in1k in a folder" in line
 
 
 def test_wrong_names_classes_and_files_are_refused(tmp_path):

@@ -50,9 +50,8 @@ def pretrained(
         model.set_submodule(model.head_name, Linear(features, count, init="torch"))
     model.build(card.shape)
     model.classes = names if count else card.labels
-    model.input_rule = InputRule(
-        card.shape, picture=Picture("stretch", card.shape, filter="bicubic")
-    )
+    picture = Picture("stretch", card.shape, filter="bicubic")
+    model.input_rule = InputRule(card.shape, picture=picture, bounds=(0.0, 1.0))
     return model
 
 

@@ -12,17 +12,15 @@ from cnn.core.arguments import numbers, sample_shape, whole_number
 from cnn.core.arrays import Array
 
 CONFIG, WEIGHTS = FILES = "config.json", "model.safetensors"
-# Which of timm's recipes made the weights, and their size in MB.
-PUBLISHED = {
-    "resnet18": ("a1_in1k", 47),
-    "resnet50": ("a1_in1k", 102),
-    "mobilenetv2_100": ("ra_in1k", 14),
-    "mobilenetv3_small_100": ("lamb_in1k", 10),
-    "mobilenetv3_large_100": ("ra_in1k", 22),
-    "efficientnet_b0": ("ra_in1k", 21),
-    "convnext_atto": ("d2_in1k", 15),
+NAMES = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.a1_in1k",
+    "mobilenetv2_100": "timm/mobilenetv2_100.ra_in1k",
+    "mobilenetv3_small_100": "timm/mobilenetv3_small_100.lamb_in1k",
+    "mobilenetv3_large_100": "timm/mobilenetv3_large_100.ra_in1k",
+    "efficientnet_b0": "timm/efficientnet_b0.ra_in1k",
+    "convnext_atto": "timm/convnext_atto.d2_in1k",
 }
-NAMES = {name: f"timm/{name}.{recipe}" for name, (recipe, _) in PUBLISHED.items()}
 
 
 class Card(NamedTuple):
@@ -39,7 +37,7 @@ class Card(NamedTuple):
 def read(source: str | os.PathLike[str]) -> tuple[Card, dict[str, Array]]:
     """A name is never taken for a folder: write `./resnet18` for that."""
     if isinstance(source, str) and source in NAMES:
-        config, weights = (_fetch(source, file) for file in FILES)
+        config, weights = _fetch(source)
     else:
         config, weights = (Path(source).expanduser() / file for file in FILES)
         if not (config.is_file() and weights.is_file()):
@@ -56,17 +54,19 @@ def read(source: str | os.PathLike[str]) -> tuple[Card, dict[str, Array]]:
         ) from None
 
 
-def _fetch(name: str, file: str) -> Path:
+def _fetch(name: str) -> list[Path]:
     """A cached copy is used without asking the network."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    import huggingface_hub as hub
 
     repository = NAMES[name]
-    if isinstance(cached := try_to_load_from_cache(repository, file), str):
-        return Path(cached)
-    if file == WEIGHTS:
-        print(f"downloading {repository} ({PUBLISHED[name][1]} MB)", file=sys.stderr)
+    cached = [hub.try_to_load_from_cache(repository, file) for file in FILES]
+    if all(isinstance(path, str) for path in cached):
+        return [Path(str(path)) for path in cached]
     try:
-        return Path(hf_hub_download(repository, file))
+        # With no network this fails at once, where a download would retry for half a minute.
+        size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, WEIGHTS)).size or 0
+        print(f"downloading {repository} ({size / 1e6:.0f} MB)", file=sys.stderr)
+        return [Path(hub.hf_hub_download(repository, file)) for file in FILES]
     except Exception as error:  # its HTTP library, and so its errors, vary by version
         raise OSError(
             f"{name} could not be downloaded ({type(error).__name__}): put {CONFIG} and {WEIGHTS} "
