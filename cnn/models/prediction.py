@@ -1,5 +1,6 @@
 """A model's answers for arrays, files and pictures, in the user's own terms."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,8 @@ def batches(
 def _answer(model: Meaning, found: Inputs, probabilities: bool) -> Iterator[Batch]:
     names, images, blank = found.names, found.images, found.blank
     if model.input_shape is None:
+        if getattr(images, "ndim", 2) < 2:
+            raise ValueError("the model's input size is unknown: give it input_shape=(C, H, W)")
         model.graph(*(x.shape[1:] for x in (images if isinstance(images, tuple) else [images])))
     task, shape = model.get_task(), ends.ending(model)[0]
     finish = task.probabilities if probabilities else task.decide
@@ -90,7 +93,7 @@ def _answer(model: Meaning, found: Inputs, probabilities: bool) -> Iterator[Batc
             raise ValueError(f"the output for {where} is NaN: check it, and the weights")
         return finish(outputs)
 
-    per_pixel = np.prod(shape[1:]) > 1
+    per_pixel = math.prod(shape[1:]) > 1
     stretched = not found.rows and model.picture is not None and model.picture.mode == "stretch"
     if per_pixel and stretched and len(shape) == 3 and len(images):  # back to each file's size
         zoom = max(1, shape[1] // images.shape[2])

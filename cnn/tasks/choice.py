@@ -33,8 +33,9 @@ def choose_task(lesson: Lesson) -> type[Task]:
         return categorical
     on_or_off = targets.only(0, 1) or (lesson.per_pixel and targets.only(0, 255))
     if isinstance(loss, losses.BCELoss | losses.BCEWithLogitsLoss):
-        # Shares between the two are soft labels, unless they are the grey levels of an image.
-        on_or_off |= not lesson.per_pixel
+        # A few values between the two are smoothed labels. Many are an image's grey levels.
+        few = targets.distinct is not None and len(targets.distinct) <= 4
+        on_or_off |= not lesson.per_pixel and (few or outputs == 1)
         on_or_off |= outputs == 1 and targets.dtype.kind != "f" and len(targets.distinct or ()) == 2
     if on_or_off:
         return categorical if outputs == 1 else Multilabel

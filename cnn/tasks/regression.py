@@ -22,11 +22,12 @@ class Regression(Task):
     """Its records are each sample's mean absolute `error`; for numbers, `truth` and `predicted`.
 
     With `pixels`, the targets are 8-bit images, which the network learns as 0 to 1. With `logits`,
-    its outputs pass through a sigmoid first.
+    its outputs pass through a sigmoid first. `squeezed` targets have no axis for their one output.
     """
 
     pixels: bool = False
     logits: bool = False
+    squeezed: bool = False
 
     name = "regression"
     measure_names = ("mean_absolute_error", "root_mean_squared_error")
@@ -37,7 +38,8 @@ class Regression(Task):
         pixels = targets.dtype == np.uint8 and len(lesson.output_shape) > 2 and lesson.per_pixel
         logits = isinstance(lesson.loss, losses.BCEWithLogitsLoss)
         known = lesson.known if len(lesson.known or ()) == lesson.output_shape[0] else None
-        task = cls(lesson.classes or known, pixels and not targets.only(0, 1), logits)
+        squeezed = len(targets.shape) < len(lesson.output_shape)
+        task = cls(lesson.classes or known, pixels and not targets.only(0, 1), logits, squeezed)
         task.names(lesson.output_shape[0])
         return task
 
@@ -58,6 +60,11 @@ class Regression(Task):
             targets = shaped(targets)
             if self.pixels and targets.dtype.kind != "f":
                 return targets / np.float32(255)
+            if self.logits and not 0 <= targets.min() <= targets.max() <= 1:
+                raise ValueError(
+                    f"a binary loss takes targets from 0 to 1, not from {targets.min():g} to "
+                    f"{targets.max():g}: to predict numbers, train with cnn.MSELoss()"
+                )
             # Augmentations blend floats, and take integers for classes.
             return targets.astype(np.float32) if targets.ndim > 2 else targets
 
@@ -72,7 +79,7 @@ class Regression(Task):
         return None if near.all() else (mean, deviation)
 
     def score(self, outputs: Array, encoded: Array) -> Records:
-        truth, predicted = self.decode(encoded), self.decide(outputs)
+        truth, predicted = self._in_units(encoded), self.decide(outputs)
         errors = np.subtract(predicted, truth, dtype=np.float64).reshape(len(truth), -1)
         records = {"error": np.abs(errors).mean(axis=1), "square": np.square(errors).mean(axis=1)}
         if errors.shape[1] > truth.shape[1]:
@@ -117,8 +124,11 @@ class Regression(Task):
     def decide(self, outputs: Array) -> Array:
         return self._in_units(sigmoid(outputs) if self.logits else outputs)
 
+    def answers(self, decided: Array) -> Array:
+        return decided[:, 0] if self.squeezed else decided
+
     def decode(self, encoded: Array) -> Array:
-        return self._in_units(encoded)
+        return self.answers(self._in_units(encoded))
 
     def _in_units(self, values: Array) -> Array:
         return values * np.float32(255) if self.pixels else values
@@ -137,6 +147,7 @@ class Regression(Task):
     def picture(self, answer: Array) -> Any:
         from PIL import Image
 
+        answer = answer[None] if self.squeezed else answer
         if answer.ndim != 3 or len(answer) not in (1, 3):
             return None
         levels = np.rint(np.clip(answer if self.pixels else answer * 255, 0, 255)).astype(np.uint8)

@@ -18,7 +18,7 @@ from cnn.nn.optim import Optimizer
 from cnn.training import diagnosis
 from cnn.training.batches import Batches, Chunk
 from cnn.training.checkpoint import Checkpoint, Position, Saver, identify
-from cnn.training.evaluation import Evaluation, Metrics, weighed_loss, named_metrics
+from cnn.training.evaluation import Evaluation, Metrics, named_metrics, weighed_loss
 from cnn.training.features import Learner
 from cnn.training.folder import MODEL, RunFolder
 from cnn.training.history import History

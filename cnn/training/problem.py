@@ -107,7 +107,9 @@ class Problem:
         if given.classes is not None:
             encode = self.task.encoder(self.output_shape, plain(list(given.classes)))
         samples = Samples.of(given, seen_by(self.rule, given, "validation"), encode)
-        for inputs, _ in samples.blocks():  # so that a fault shows now, and not after an epoch
+        for inputs, targets in samples.blocks():  # so that a fault shows now, not after an epoch
+            if not np.isfinite(targets).all():
+                raise ValueError("the validation labels hold NaN or infinite values: remove those")
             several = isinstance(inputs, tuple)
             shape = tuple(x.shape[1:] for x in inputs) if several else inputs.shape[1:]
             if shape != self.input_shape:
@@ -197,7 +199,9 @@ def _input_rule(model: Model, given: Given) -> InputRule | None:
             rule = dataclasses.replace(rule, picture=old.picture, resized=old.resized)
     low, high = rule.input_range or (0, 1)
     if old is not None and old.input_range == (0, 1) and (low < -0.3 or high > 1.3):
-        return rule.unit_scaled()
+        nodes = model.graph(rule.shape).nodes
+        if any(node.op == "normalize" and node.inputs[0].op == "input" for node in nodes):
+            return rule.unit_scaled()  # its own scaling is for pixels, as a pretrained model's is
     return rule
 
 

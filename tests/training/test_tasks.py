@@ -33,6 +33,8 @@ def reloaded(model, folder):
         (cnn.BCEWithLogitsLoss(), 1, np.where(X[:, 0] > 0, 1, -1), "classification"),
         (cnn.BCEWithLogitsLoss(), 1, sigmoid(X[:, :1]), "classification"),
         (cnn.BCEWithLogitsLoss(), 3, X > 0, "multilabel"),
+        (cnn.BCEWithLogitsLoss(), 3, 0.1 + 0.8 * (X > 0), "multilabel"),
+        (cnn.BCEWithLogitsLoss(), 3, sigmoid(X), "regression"),
         (cnn.MSELoss(), 1, X[:, 0] > 0, "regression"),
         (cnn.L1Loss(), 3, X, "regression"),
         (None, 3, X.argmax(axis=1), "classification"),
@@ -61,8 +63,8 @@ def test_numbers_are_learnt_and_answered_in_the_users_units(mean, deviation, los
     options = {"validation": (X, y), "out": tmp_path, "schedule": cnn.Cosine()}
     trainer = fitted(linear(1), X, y[:, 0], loss=loss, **options)
     for model in (trainer.model, cnn.load(tmp_path), cnn.load(tmp_path / "last.safetensors")):
-        np.testing.assert_allclose(model.predict(X), y, atol=0.05 * deviation)
-        np.testing.assert_array_equal(model.predict(X), model(X))
+        np.testing.assert_allclose(model.predict(X), y[:, 0], atol=0.05 * deviation)
+        np.testing.assert_array_equal(model.predict(X), model(X)[:, 0])
     result, history = trainer.evaluate(X, y), trainer.history
     error = metrics.mean_absolute_error(y, trainer.model(X))
     assert result.mean_absolute_error == pytest.approx(error, rel=1e-3)
@@ -140,7 +142,7 @@ def test_a_network_of_one_size_gives_a_files_mask_at_the_files_size():
     [
         (cnn.MSELoss(), 255 - IMAGES, 12),
         (cnn.BCEWithLogitsLoss(), 255 - IMAGES, 12),
-        (cnn.MSELoss(), MASKS[:, None], 0.1),
+        (cnn.MSELoss(), MASKS, 0.1),
         (cnn.MSELoss(), IMAGES.astype(np.uint16) * 10 + 29000, 80),
     ],
 )
@@ -197,9 +199,22 @@ def test_steps_alone_give_the_right_kind_of_answer():
         (cnn.BCEWithLogitsLoss(), 3, X * 10, {}, "from 0 to 1"),
         (cnn.MSELoss(), 2, X, {}, "shaped like the model's output"),
         (cnn.MSELoss(), 3, X * np.nan, {}, "NaN"),
+        (cnn.MSELoss(), 3, X, {"validation": (X, X * np.nan)}, "validation labels hold NaN"),
         (None, 3, X, {"task": "ranking"}, "task must be"),
     ],
 )
 def test_targets_that_do_not_suit_are_refused(loss, outputs, targets, options, message):
     with pytest.raises(ValueError, match=message):
         fitted(linear(outputs), X, targets, loss=loss, **options)
+
+
+@pytest.mark.parametrize("scales_itself", [False, True])
+def test_only_a_model_that_scales_pixels_itself_has_other_floats_brought_to_them(scales_itself):
+    first = [cnn.Normalize(0.5, 0.25)] * scales_itself
+    model, y = cnn.Sequential(*first, cnn.Flatten(), cnn.Linear(None, 2)), MASKS[:, 8, 8]
+    fitted(model, IMAGES, y, epochs=1)
+    floats = IMAGES.astype(np.float32)
+    fitted(model, floats, y, epochs=1)
+    scores = model(IMAGES if scales_itself else floats)
+    expected = sigmoid(scores[:, 1] - scores[:, 0])
+    np.testing.assert_allclose(model.predict_proba(floats)[:, 1], expected, atol=1e-3)
