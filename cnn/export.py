@@ -1,22 +1,7 @@
-"""Write a saved model as ONNX, with a free batch size, its classes and its preprocessing."""
+"""`python -m cnn.export` is `cnn export`."""
 
-from cnn.app.cli import Parser, run
-from cnn.models import modelfile
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = Parser(prog="cnn export", description=__doc__)
-    parser.add_argument("model", metavar="MODEL", help="a model file, or a run's folder")
-    parser.add_argument("out", metavar="OUT.onnx", help="the file to write")
-    arguments = parser.parse_args(argv)
-    out = arguments.out
-    if not out.lower().endswith(".onnx"):  # such as the model itself, with the two swapped
-        parser.error(f"the file to write must end in .onnx, not {out}")
-    import cnn.onnx
-
-    cnn.onnx.export(modelfile.load(arguments.model), out)
-    print(out)
-
+from cnn.app.cli import run
+from cnn.app.commands.export import main
 
 if __name__ == "__main__":
     run(main)

@@ -1,17 +1,7 @@
-"""Show the version, kernel set, threads and build flags."""
+"""`python -m cnn.info` is `cnn info`."""
 
-from cnn import __version__
-from cnn.app.cli import Parser, run
-from cnn.core.runtime import describe
-
-
-def main(argv: list[str] | None = None) -> None:
-    Parser(prog="cnn info", description=__doc__).parse_args(argv)
-    facts = {"version": __version__, **describe()}
-    width = max(map(len, facts))
-    for name, value in facts.items():
-        print(f"{name:<{width}}  {value}")
-
+from cnn.app.cli import run
+from cnn.app.commands.info import main
 
 if __name__ == "__main__":
     run(main)

@@ -5,8 +5,8 @@ import pytest
 from support.training import command, finish, refusal, save_digits, start
 
 import cnn
-from cnn import check
 from cnn.app import cli
+from cnn.app.commands import check
 from cnn.models.gradcheck import GradientError
 
 

@@ -66,12 +66,12 @@ def test_evaluate_matches_classes_by_name(quick, tmp_path, capsys):
     command("evaluate", quick[0], "--data", save_folders(tmp_path / "a", {"3": 3, "7": 7}, 5))
     assert re.match(r"Accuracy: .*\((9|10) of 10\).*no test split", capsys.readouterr().out)
     other = save_folders(tmp_path / "b", {"3": 3, "cat": 7}, 2)
-    assert "class 'cat'" in refusal("evaluate", quick[0], "--data", other)
+    assert "label 'cat'" in refusal("evaluate", quick[0], "--data", other)
 
 
 def test_evaluate_refuses_a_model_that_is_no_classifier(data, tmp_path):
     cnn.Sequential(cnn.ReLU()).save(tmp_path / "model.safetensors")
-    assert "only classifiers" in refusal("evaluate", tmp_path, "--data", data)
+    assert "the model's output" in refusal("evaluate", tmp_path, "--data", data)
 
 
 def test_the_saved_config_repeats_the_run(data, tmp_path):

@@ -9,30 +9,33 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from cnn import __version__
+from cnn.data.names import printable
 
 COMMANDS = {
     "train": "train, validate and test a network",
     "evaluate": "measure a saved model on labelled data",
-    "predict": "label image files with a saved model",
+    "predict": "answer images or signals with a saved model",
     "check": "check a config's shapes and gradients",
     "report": "draw a run as one HTML page",
     "export": "write a saved model as ONNX",
     "info": "show the version, kernel set, threads and build flags",
 }
-MISTAKES = (ValueError, TypeError, OSError, ImportError, MemoryError)
+MISTAKES = (ValueError, TypeError, OSError, ImportError, MemoryError, RecursionError)
 
 
 class Parser(argparse.ArgumentParser):
     """An argument parser whose complaints are one line, like every other mistake."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"error: {printable(message)} (see {self.prog} --help)\n")
 
 
 def explain(error: BaseException) -> str:
     """`error` as one line."""
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
+    if isinstance(error, RecursionError):
+        return "the input nests too deeply: flatten its folders, layers or lists"
     text = " ".join(line.strip() for line in str(error).splitlines())
     if isinstance(error, MemoryError):
         return f"out of memory: try a smaller batch, network or image size. {text}".strip()
@@ -51,7 +54,7 @@ def run(main: Callable[[list[str] | None], None], argv: list[str] | None = None)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except MISTAKES as error:
-        sys.exit(f"error: {explain(error)}")
+        sys.exit(f"error: {printable(explain(error))}")
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "interrupted", file=sys.stderr)
         sys.exit(130)
@@ -68,7 +71,7 @@ def _dispatch(argv: list[str] | None) -> None:
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
     command = parser.parse_args(argv[:1] or ["--help"]).command
-    importlib.import_module(f"cnn.{command}").main(argv[1:])
+    importlib.import_module(f"cnn.app.commands.{command}").main(argv[1:])
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,27 +1,24 @@
-"""A config made concrete: its data, its model and its trainer, as the commands need them."""
+"""A config made concrete: its data, its model and what that is to learn."""
 
-import dataclasses
+import copy
 import os
-import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from cnn.app import adapt
+from cnn.app import adapt, datasets, finetuning
 from cnn.app import config as configs
 from cnn.app.config import Config
-from cnn.data import Dataset, Split, load_dataset
-from cnn.models import modelfile
-from cnn.models.prediction import as_trained
-from cnn.models.sequential import Sequential
-from cnn.training.metrics import Evaluation
-from cnn.training.samples import Samples
-from cnn.training.task import Task
+from cnn.data import Dataset
+from cnn.models import ends
+from cnn.models.module import Module
+from cnn.training.evaluation import Evaluation, evaluate
+from cnn.training.loop import Loop
+from cnn.training.problem import Problem
 from cnn.training.team import Team
-from cnn.training.trainer import Trainer
 
-FINE_TUNING_RATE = 0.1  # of the rate of a preset that the user did not choose
+FINE_TUNING_RATE = 0.1  # of the rate of a preset that is written for training from scratch
 
 
 @dataclass(frozen=True)
@@ -30,125 +27,131 @@ class Job:
 
     config: Config
     data: Dataset
-    trainer: Trainer
-    task: Task
+    model: Module
+    problem: Problem
     notes: list[str]
+    has_new_head: bool = False  # on a trained body
 
     @classmethod
-    def prepare(
-        cls, preset: str | None, path: str | None, lr: float | None = None, **options: Any
-    ) -> "Job":
-        """The job of a preset, a config file, or neither. `options` override keys unless None."""
-        options = {key: value for key, value in options.items() if value is not None}
-        if "epochs" in options:
-            options["min_steps"] = None
+    def prepare(cls, preset: str | None, path: str | None, options: dict[str, Any]) -> "Job":
+        """The job of a preset, a config file, or neither. `options` override their keys."""
         config = configs.preset(preset or "default") if path is None else configs.read(path)
         if path is None and config.data != "mnist" and "data" not in options:
             raise ValueError(
                 f"the preset {preset} is for {config.data}, which does not come with cnn: "
                 "download it, and name its folder with --data"
             )
-        config = dataclasses.replace(config, **options)
-        saved = None if config.init is None else modelfile.load(config.init)
-        data = load_data(config, saved)
-        shape, classes, notes = data.train.images.shape[1:], len(data.classes), []
-        if classes < 2:
-            raise ValueError(f"{config.data} has only the class {data.classes[0]!r}: add another")
+        asked, is_open = config.overridden(options), preset is None and path is None
+        saved = None if asked.init is None else finetuning.open_model(asked.init)
+        pretrained = asked.init is not None and finetuning.is_pretrained(asked.init)
+        data = datasets.read(asked, saved, pretrained=pretrained, photos=is_open)
+        notes = data.notes + (data.copy_notes() if asked.data != "mnist" else [])
+        if data.task in ("classification", "segmentation") and len(data.classes) < 2:
+            raise ValueError(f"{asked.data} has only the class {data.classes[0]!r}: add another")
 
-        if preset is None and path is None:
-            if shape[0] == 3:
-                config = dataclasses.replace(configs.preset("photos"), **options)
-                notes.append("colour images: using the preset photos")
-            if saved is not None and lr is None:
-                lr = float(f"{config.make_optimizer().lr * FINE_TUNING_RATE:g}")
-        if saved is not None and (path is None or config.model is None):
-            config = dataclasses.replace(config, model=adapt.network_of(saved))
-        elif path is None:
-            config = adapt.to_images(config, shape, classes)
-        if lr is not None:
-            config = config.with_lr(lr)
+        if is_open:
+            name, reason = adapt.preset_for(data, has_init=saved is not None)
+            config = configs.preset(name) if reason else config
+            notes += [f"{reason}: using the preset {name}"] if reason else []
+            if saved is not None:
+                factor = finetuning.rate_factor(saved) if config.init else FINE_TUNING_RATE
+                config = config.with_lr(float(f"{config.make_optimizer().lr * factor:.2g}"))
+            elif config.init is not None:
+                saved = _default_backbone(config.init)
+        if path is None:
+            config = adapt.to_data(config if saved is None else replace(config, model=None), data)
+        config = config.overridden(options)
 
-        model = config.make_model(shape, classes)
-        if saved is not None and adapt.inherit_weights(model, saved, data.classes):
-            notes.append(f"the classes differ from those of {config.init}: the last layer is new")
-        model.picture = data.picture
-        if (picture := config.make_picture()) is not None:
-            model.picture = dataclasses.replace(picture, shape=shape)
-        trainer = Trainer(model, config.make_optimizer(), config.make_loss())
-        validation = config.validation if data.validation is None else _pair(data.validation)
-        task = Task(model, trainer.loss, _pair(data.train), data.classes, validation, config.seed)
-        config = dataclasses.replace(
-            adapt.to_sample_count(config, len(task.training)),
-            data=config.data if config.data == "mnist" else _absolute(config.data),
-            init=config.init and _absolute(config.init),
-        )
-        return cls(config, data, trainer, task, notes)
+        model, has_new_head = _network(config, data, saved)
+        if saved is not None:
+            notes.append(f"fine-tuning {config.init}" + ", with a new last layer" * has_new_head)
+        problem = problem_of(model, data, config)
+        weighs = getattr(problem.given_loss, "weight", None) is not None
+        if problem.uneven and config.balance is None and not weighs:
+            config = replace(config, balance=True)
+            if path is None and "augment" not in options:
+                config = adapt.to_rare_classes(config, problem)
+            notes.append("the classes are uneven: each is drawn equally often")
+        return cls(_resolved(config, problem), data, model, problem, notes, has_new_head)
+
+    @classmethod
+    def of_format_1(cls, config: Config, started: Module) -> "Job":
+        """The job of a run of format 1, which keeps the rule that its model was `started` with."""
+        data = datasets.read(config, started)
+        model = config.make_model(data.train.images.shape[1:], len(data.classes))
+        return cls(config, data, model, problem_of(model, data, config), data.notes)
+
+    def make_loop(self, team: Team, progress: bool = True) -> Loop:
+        config, problem = self.config, self.problem
+        if (passes := adapt.passes_per_epoch(config, count := len(problem.training))) > 1:
+            problem = copy.copy(problem)
+            problem.training = problem.training.at(np.tile(np.arange(count), passes))
+        optimizer, recipe = config.make_optimizer(), config.make_recipe()
+        return Loop(self.model, optimizer, problem, recipe, team, progress)
+
+    def evaluate(self, team: Team) -> Evaluation:
+        """A run's reported result: on the test split, or else on what the run validated on."""
+        if self.data.test:
+            return evaluate(self.model, self.data, team=team)
+        held = self.problem.validation
+        samples, name = (held, "validation") if held else (self.problem.training, "training")
+        return Evaluation.of(self.model, samples, name, team)
 
     def describe_data(self) -> str:
-        splits = {"training": self.task.training, "validation": self.task.validation}
-        counts = [f"{len(split)} {name}" for name, split in splits.items() if split]
-        counts += [f"{len(self.data.test)} test"] if self.data.test else []
-        size = "×".join(map(str, self.task.input_shape))
-        return f"{', '.join(counts)} images of {size} in {len(self.data.classes)} classes"
-
-
-def load_data(config: Config, saved: Sequential | None) -> Dataset:
-    """The config's data. Image files are read as `saved` expects, unless the config says how."""
-    if saved is not None and config.picture is None and config.image_size is None:
-        return load_for(saved, config.data)
-    return load_dataset(config.data, image_size=config.image_size, picture=config.make_picture())
-
-
-def load_for(model: Sequential, source: str) -> Dataset:
-    """The data of `source`, by the model's rule for image files and at the size it trained on."""
-    data = load_dataset(source, picture=model.picture)
-    sides = (model.input_shape or ())[1:]
-    if len(sides) == 2 and sides[0] == sides[1] and sides != data.train.images.shape[2:]:
-        return load_dataset(source, image_size=sides[0])
-    return data
-
-
-def final_evaluation(model: Sequential, data: Dataset, config: Config, team: Team) -> Evaluation:
-    """A run's reported result: on the test split, or else on what the run validated on."""
-    name, split = ("test", data.test) if data.test else ("validation", data.validation)
-    if split is not None:
-        return Evaluation.of(model, Samples.of(*_pair(split)), data.classes, name, team)
-    training, held = Samples.of(*_pair(data.train)).split(config.validation, config.seed, True)
-    return Evaluation.of(model, held or training, data.classes, name if held else "training", team)
-
-
-def evaluate_saved(model: Sequential, source: str) -> Evaluation:
-    """`model` on the test split of `source`, else its validation split, else all of it."""
-    data = load_for(model, source)
-    splits = {"test": data.test, "validation": data.validation, "all": data.train}
-    name, split = next((name, split) for name, split in splits.items() if split)
-    shape = split.images.shape[1:]
-    if model.input_shape not in (None, shape):
-        raise ValueError(
-            f"the model takes images of shape {model.input_shape}, but {source} gives "
-            f"{shape}: name the model's own kind of data with --data"
+        problem, shape = self.problem, self.problem.input_shape
+        splits = {"training": problem.training, "validation": problem.validation}
+        counts = (
+            f"{len(s)} {name}" for name, s in (splits | {"test": self.data.test}).items() if s
         )
-    classes = model.classes or list(range(model.output_shape(shape)[0]))
-    if model.output_shape(shape) != (len(classes),):
+        samples = f"{'images' if len(shape) == 3 else 'signals'} of {'×'.join(map(str, shape))}"
+        return f"{', '.join(counts)} {samples}, to learn {problem.task.summary()}"
+
+
+def problem_of(model: Module, data: Dataset, config: Config) -> Problem:
+    return Problem(model, config.make_loss(), data, validation=config.validation, seed=config.seed)
+
+
+def _default_backbone(name: str) -> Module:
+    try:
+        return finetuning.open_model(name)
+    except OSError as error:
+        raise OSError(f"{error}, with --init. Or --preset photos trains from scratch") from error
+
+
+def _network(config: Config, data: Dataset, saved: Module | None) -> tuple[Module, bool]:
+    """The model to train, and whether it is `saved` with a new head."""
+    shape, outputs = data.train.images.shape[1:], adapt.output_count(data)
+    has_new_head = saved is not None and not finetuning.knows(saved, data, outputs)
+    model: Module
+    if saved is None or config.model is not None:
+        model = config.make_model(shape, outputs)
+        if saved is not None:
+            finetuning.copy_weights(saved, model, with_head=not has_new_head)
+    else:
+        model, saved.seed = saved, config.seed
+        if has_new_head:
+            finetuning.replace_head(model, outputs)
+        model.build(shape)
+    if (np.prod(ends.ending(model)[0][1:]) > 1) < adapt.is_per_pixel(data):
         raise ValueError(
-            f"the model's output has shape {model.output_shape(shape)}, which is not a score for "
-            "each class: only classifiers can be evaluated"
+            f"{config.data} has a target for each pixel, but the network gives one answer for a "
+            "whole image: use --preset masks, without --init"
         )
-    # The data may hold only some of the model's classes, and may name 7 as a folder does, "7".
-    index = {str(label): position for position, label in enumerate(classes)}
-    for label in np.flatnonzero(np.bincount(split.labels)):
-        if str(data.classes[label]) not in index:
-            raise ValueError(
-                f"{source} has the class {data.classes[label]!r}, which is none of the model's, "
-                f"{reprlib.repr(classes)}: name the model's own kind of data with --data"
-            )
-    labels = np.array([index.get(str(label), -1) for label in data.classes])[split.labels]
-    images = as_trained(model, split.images, source)
-    return Evaluation.of(model, Samples.of(images, labels), classes, name, Team())
+    finetuning.freeze(model, config)
+    model.precision = config.precision or model.precision
+    return model, has_new_head
 
 
-def _pair(split: Split) -> tuple[Any, Any]:
-    return split.images, split.labels
+def _resolved(config: Config, problem: Problem) -> Config:
+    init = config.init
+    return replace(
+        config,
+        data=config.data if config.data == "mnist" else _absolute(config.data),
+        init=init if init is None or finetuning.is_pretrained_name(init) else _absolute(init),
+        loss=config.loss or type(problem.given_loss).__name__,
+        epochs=adapt.epochs_for(config, len(problem.training)),
+        min_steps=None,
+    )
 
 
 def _absolute(path: str) -> str:

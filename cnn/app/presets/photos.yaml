@@ -1,4 +1,4 @@
-# The default for colour images. The global mean lets it take images of any size.
+# From scratch; the default for small colour images. The global mean lets it take images of any size.
 model:
   - Conv2d: {out_channels: 16, kernel_size: 3, padding: 1, bias: false, init: torch}
   - MaxPool2d: {kernel_size: 2}
@@ -21,7 +21,7 @@ model:
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
 optimizer: {AdamW: {lr: 0.005, weight_decay: 0.05}}
 schedule: {OneCycle: {rise: 0.15}}
-augment: [Flip, {Crop: {scale: 0.75}}]
+augment: [{Crop: {scale: 0.8}}]
 epochs: 20
 min_steps: 1000
 batch_size: 32
