@@ -32,6 +32,7 @@ from cnn.nn.optim import SGD, Adam, AdamW
 if TYPE_CHECKING:
     from cnn import onnx as onnx
     from cnn import sklearn as sklearn
+    from cnn.app.runs import train_on
     from cnn.data import load_dataset
     from cnn.data.augment import Affine, Crop, Erase, Flip, Shift
     from cnn.formats.loading import load
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from cnn.models.embedding import prepare
     from cnn.models.gradcheck import GradientError, check_gradients
     from cnn.models.pretrained import pretrained
+    from cnn.models.unet import UNet
     from cnn.training.diagnosis import DivergenceError
     from cnn.training.profiling import profile
     from cnn.training.schedules import Constant, Cosine, OneCycle, Step
@@ -48,6 +50,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that a program that only runs layers starts quickly.
 _ON_USE = {
+    "cnn.app.runs": ("train_on",),
     "cnn.data": ("load_dataset",),
     "cnn.data.augment": ("Affine", "Crop", "Erase", "Flip", "Shift"),
     "cnn.formats.pytorch": ("from_torch",),
@@ -55,6 +58,7 @@ _ON_USE = {
     "cnn.models.embedding": ("prepare",),
     "cnn.models.gradcheck": ("GradientError", "check_gradients"),
     "cnn.formats.loading": ("load",),
+    "cnn.models.unet": ("UNet",),
     "cnn.training.profiling": ("profile",),
     "cnn.training.trainer": ("Trainer",),
     "cnn.training.diagnosis": ("DivergenceError",),
