@@ -1,5 +1,6 @@
 """Pools. Each works out its windows here, and one kernel applies them."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -8,6 +9,8 @@ from cnn.core.arrays import Array
 from cnn.graph.node import Node
 from cnn.graph.shapes import POOLS
 from cnn.graph.windows import halves, reach
+from cnn.lower.broadcast import expand, lower_sum
+from cnn.lower.rearrange import with_gradients
 from cnn.plan.builder import Plan, Value
 
 
@@ -33,7 +36,7 @@ def _geometry(node: Node) -> tuple[Array, Array, bool]:
         np.stack(np.broadcast_arrays(*_windows(node, axis)), axis=1).astype(np.intp)
         for axis in range(len(node.shape) - 1)
     ]
-    rows, columns, *_ = *axes, np.array([[0, 1, 1, 1]], np.intp)  # a signal has one column
+    rows, columns, *_ = *axes, _one_window(1)  # a signal has one column
     return rows, columns, halves(node)
 
 
@@ -43,7 +46,32 @@ def _unpool(plan: Plan, node: Node, winners: Value | None, what: str, dy: Value)
     return dx
 
 
+def _global_average(plan: Plan, node: Node, x: Value) -> Value:
+    """Each row first, so that threads can share a sample. The gradient is never written out."""
+    y, rows, pixels = plan.value(node.shape), plan.value(x.shape[:2]), x.height * x.width
+    each_row = np.arange(x.height)[:, None] * [1, 1, 0, 0] + [0, 1, 1, x.height]
+    plan.add(
+        plan.kernels.AvgPoolForward(x, rows, each_row, _one_window(x.width, x.width), False, None)
+    )
+    plan.add(
+        plan.kernels.AvgPoolForward(rows, y, _one_window(x.height), _one_window(1), False, None)
+    )
+
+    def gradient(dy: Value) -> Value:
+        return expand(plan, plan.pointwise("scale_by", dy, arguments=[1 / pixels]), x.shape)
+
+    return with_gradients(plan, y, (x, gradient))
+
+
+def _one_window(size: int, divisor: int = 1) -> Array:
+    return np.array([[0, size, 1, divisor]], np.intp)
+
+
 def pool(plan: Plan, node: Node, x: Value) -> Value:
+    if node.op == "adaptive_avg_pool" and node.shape[1:] == (1, 1):
+        return _global_average(plan, node, x)
+    if node.op == "adaptive_avg_pool" and node.shape[1:] == (1,):
+        return lower_sum(plan, replace(node, op="mean"), x)
     y, takes_largest = plan.value(node.shape, x.needs_gradient), "max" in node.op
     winners = plan.value(y.shape) if takes_largest and y.needs_gradient else None
     kernel = plan.kernels.MaxPoolForward if takes_largest else plan.kernels.AvgPoolForward

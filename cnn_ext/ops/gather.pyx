@@ -2,13 +2,10 @@
 # put together in the same way, from vectors that are loaded, permuted and blended in.
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
+from cnn_ext.vectors.maths cimport permute
 from cnn_ext.vectors.simd cimport (
     LANES, at, load, load_bits, mask, real, real_bits, splat, store, vec, vselect,
 )
-
-
-cdef extern from "cnn_ext/vectors/lanes.h" nogil:
-    vec permute(vec value, mask lanes)
 
 cpdef enum:
     PLAIN_RUN, FIRST_RUN, LATER_RUN  # lanes stay put; it starts its vectors; it adds lanes to them

@@ -4,8 +4,8 @@
 from libc.math cimport INFINITY
 
 from cnn_ext.ops.activations cimport (
-    ACTIVATIONS, GELU, HARDSWISH, HARDTANH, LEAKY_RELU, RELU, SIGMOID, SILU, TANH, activate,
-    differentiate_kept,
+    ACTIVATIONS, ELU, GELU, HARDSIGMOID, HARDSWISH, HARDTANH, LEAKY_RELU, RELU, SIGMOID, SILU, TANH,
+    activate, differentiate_kept,
 )
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.vectors.maths cimport exp, largest_lane, log, maximum, only_first_or
@@ -71,13 +71,13 @@ cdef inline void map_block(int function, const Block* block, vec p, vec q) noexc
     cdef const real* a
     cdef const real* b
     cdef real* result
-    cdef Index pixel, v
+    cdef Index a_step = block.across[0], b_step = block.across[1], pixel, v
     for pixel in range(block.pixels):
         a, b = block.data[0] + pixel * block.down[0], block.data[1] + pixel * block.down[1]
         result = block.data[2] + pixel * block.down[2]
         for v in range(block.vectors):
             store(result + v * LANES, evaluate(function, load(a), load(b), p, q))
-            a, b = a + block.across[0], b + block.across[1]
+            a, b = a + a_step, b + b_step
 
 
 cdef inline void map_either(int function, bint backward, const Block* block, vec p,
@@ -99,6 +99,8 @@ cdef void map_any(int function, const Block* block, real first, real second) noe
         map_block(SUB, block, p, q)
     elif plain == MUL:
         map_block(MUL, block, p, q)
+    elif plain == PRELU:
+        map_block(PRELU, block, p, q)
     elif plain == SCALE_BY:
         map_block(SCALE_BY, block, p, q)
     elif plain == RELU:
@@ -115,6 +117,10 @@ cdef void map_any(int function, const Block* block, real first, real second) noe
         map_either(TANH, backward, block, p, q)
     elif plain == SILU:
         map_either(SILU, backward, block, p, q)
+    elif plain == ELU:
+        map_either(ELU, backward, block, p, q)
+    elif plain == HARDSIGMOID:
+        map_either(HARDSIGMOID, backward, block, p, q)
     elif plain == GELU:
         map_either(GELU, backward, block, p, q)
     else:

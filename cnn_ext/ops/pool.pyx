@@ -1,13 +1,14 @@
 # Pooling. Each output row and column has a window: (start, stop, step, divisor), already cut to
 # the image. Padding, ceil_mode, dilation and adaptive sizes are all in those tables.
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, isnan
 from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.vectors.max2x2 cimport halve_rows, unless_rectified
 from cnn_ext.vectors.simd cimport (
-    LANES, at, at_most, equal, load, mask, real, relu, splat, store, vec, vfma, vselect,
+    LANES, at, at_most, equal, fetch, less, load, mask, only_first, real, relu, splat, store,
+    sum_lanes, vec, vfma, vmax, vselect,
 )
 
 cdef struct Window:
@@ -56,6 +57,63 @@ cdef inline void challenge(vec value, real tap, vec* best, vec* winner) noexcept
     winner[0] = vselect(wins, splat(tap), winner[0])
 
 
+cdef inline vec window_maximum(const real* x, Index tall, Index wide, Index down, Index across,
+                               bint careful, vec* winner, vec* total) noexcept nogil:
+    """Unless `careful`, it takes half the steps, and only `total` shows that it met a NaN."""
+    cdef vec best = splat(-INFINITY), value
+    cdef Index i, j
+    cdef real tap = 0
+    winner[0], total[0] = splat(0), splat(0)
+    for i in range(tall):
+        for j in range(wide):
+            value = load(x + i * down + j * across)
+            if careful:
+                challenge(value, tap, &best, winner)
+            else:
+                winner[0] = vselect(less(best, value), splat(tap), winner[0])
+                best, total[0] = vmax(value, best), total[0] + value
+            tap += 1
+    return best
+
+
+cdef inline bint pool_rows(Pool pool, Span rows, const real* x, real* y, real* winners,
+                           bint training, bint careful) noexcept nogil:
+    """Returns whether the results are sure to be right."""
+    cdef Index pitch = pool.image.pitch, line = pool.image.width * pitch, width = pool.pooled.width
+    cdef Index channels = pool.image.channels, out = rows.start * width * pitch
+    cdef Index row, column, v, tall, wide
+    cdef bint rectify = pool.rectify
+    cdef const real* corner
+    cdef Window down, across
+    cdef vec best, winner, total, check = splat(0)
+    for row in range(rows.start, rows.stop):
+        down = windows(&pool.row_windows[0, 0])[row]
+        tall = taps_in(down)
+        for column in range(width):
+            across = windows(&pool.column_windows[0, 0])[column]
+            wide, corner = taps_in(across), x + down.start * line + across.start * pitch
+            for v in range(pitch // LANES):
+                if tall == 3 and wide == 3 and not careful:  # constants unroll the usual window
+                    best = window_maximum(corner + v * LANES, 3, 3, down.step * line,
+                                          across.step * pitch, False, &winner, &total)
+                elif wide == 1 and not careful:  # a signal's
+                    best = window_maximum(corner + v * LANES, tall, 1, down.step * line, 0, False,
+                                          &winner, &total)
+                else:
+                    best = window_maximum(corner + v * LANES, tall, wide, down.step * line,
+                                          across.step * pitch, careful, &winner, &total)
+                if channels - v * LANES < LANES:
+                    total = only_first(channels - v * LANES, total)
+                check = check + total
+                if rectify:
+                    best = relu(best)
+                store(y + out, best)
+                if training:
+                    store(winners + out, unless_rectified(rectify, best, winner))
+                out += LANES
+    return not isnan(sum_lanes(check))
+
+
 cdef class MaxPoolForward(Pool):
     """y = the largest x in each window, then ReLU if `rectify`.
 
@@ -65,38 +123,14 @@ cdef class MaxPoolForward(Pool):
     cdef void sample(self, const Job* job, real* x, real* y, real* winners) noexcept nogil:
         cdef Span mine = share(self.pooled.height, job.part, job.parts)
         cdef Index pitch = self.image.pitch, line = self.image.width * pitch
-        cdef Index width = self.pooled.width, row, column, v, i, j, out, tall, wide
-        cdef const real* corner
-        cdef Window down, across
-        cdef vec best, winner
-        cdef real tap
+        cdef Index out = mine.start * self.pooled.width * pitch
         if self.halving:
-            out = mine.start * width * pitch
             halve_rows(x + 2 * mine.start * line, line, self.pooled, mine.stop - mine.start,
                        share(pitch, 0, 1), y + out, winners + out if winners else NULL,
                        self.rectify)
-            return
-        for row in range(mine.start, mine.stop):
-            out = row * width * pitch
-            down = windows(&self.row_windows[0, 0])[row]
-            tall = taps_in(down)
-            for column in range(width):
-                across = windows(&self.column_windows[0, 0])[column]
-                wide = taps_in(across)
-                corner = x + down.start * line + across.start * pitch
-                for v in range(pitch // LANES):
-                    best, winner, tap = splat(-INFINITY), splat(0), 0
-                    for i in range(tall):
-                        for j in range(wide):
-                            challenge(load(corner + i * down.step * line + j * across.step * pitch
-                                           + v * LANES), tap, &best, &winner)
-                            tap += 1
-                    if self.rectify:
-                        best = relu(best)
-                    store(y + out, best)
-                    if winners:
-                        store(winners + out, unless_rectified(self.rectify, best, winner))
-                    out += LANES
+        elif not (pool_rows(self, mine, x, y, winners, True, False) if winners
+                  else pool_rows(self, mine, x, y, NULL, False, False)):
+            pool_rows(self, mine, x, y, winners, winners != NULL, True)
 
 
 cdef inline Index taps_in(Window window) noexcept nogil:
@@ -183,18 +217,24 @@ cdef class AvgPoolForward(Pool):
         cdef Index pitch = self.image.pitch, line = self.image.width * pitch, row, column, v, i, j
         cdef Window down, across
         cdef vec weight, total, of_row
+        cdef const real* ahead
+        cdef Index wide
         y += mine.start * self.pooled.width * pitch
         for row in range(mine.start, mine.stop):
             down = windows(&self.row_windows[0, 0])[row]
             for column in range(self.pooled.width):
                 across = windows(&self.column_windows[0, 0])[column]
+                wide = across.stop - across.start
                 # Scaling each term, not the sum, keeps the largest floats from overflowing.
                 weight = splat(<real>1 / <real>(down.divisor * across.divisor))
                 for v in range(pitch // LANES):
                     total = splat(0)
                     for i in range(down.start, down.stop):
                         of_row = splat(0)
+                        # The processor's own prefetching does not follow a loop down the channels.
+                        ahead = x + (i + 1) * line + across.start * pitch + v * wide * LANES
                         for j in range(across.start, across.stop):
+                            fetch(ahead + (j - across.start) * LANES)
                             of_row = vfma(load(x + i * line + j * pitch + v * LANES), weight,
                                           of_row)
                         total = total + of_row

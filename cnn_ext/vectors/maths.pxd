@@ -9,6 +9,11 @@ from cnn_ext.vectors.simd cimport (
 )
 
 
+cdef extern from "cnn_ext/vectors/lanes.h" nogil:
+    vec vmin(vec a, vec b)
+    vec permute(vec value, mask lanes)
+
+
 cdef inline vec exp_parts(vec x, vec* scale) noexcept nogil:
     """For x <= 0, returns p such that exp(x) = scale * (1 + p), with scale a power of two."""
     cdef bint single = sizeof(real) == 4
@@ -17,12 +22,12 @@ cdef inline vec exp_parts(vec x, vec* scale) noexcept nogil:
     cdef vec k = vfma(x, splat(M_LOG2E), rounder) - rounder
     # x - k ln 2, with ln 2 in two parts so that the first product is exact.
     cdef vec r = vfma(k, splat(0.693359375 - M_LN2), vfma(k, splat(-0.693359375), x))
-    cdef vec series = splat(0)
     cdef double coefficient = 1.0 / (5040.0 if single else 6227020800.0)
+    cdef vec series = splat(coefficient)
     cdef int power
-    for power in range(7 if single else 13, 0, -1):  # Taylor's series, by Horner's rule
-        series = vfma(series, r, splat(coefficient))
+    for power in range(7 if single else 13, 1, -1):  # Taylor's series, by Horner's rule
         coefficient *= power
+        series = vfma(series, r, splat(coefficient))
     scale[0] = vselect(less(x, lowest), splat(0), power_of_two(k))
     return vselect(less(x, lowest), splat(0), series * r)
 
@@ -52,7 +57,7 @@ cdef inline vec tanh(vec x) noexcept nogil:
 
 
 cdef inline vec bell(vec x) noexcept nogil:
-    return exp_of_negative(x * x * splat(-0.5))
+    return exp(x * x * splat(-0.5))
 
 
 cdef inline vec normal_cdf(vec x, vec bell_of_x) noexcept nogil:
@@ -74,10 +79,22 @@ cdef inline vec normal_cdf(vec x, vec bell_of_x) noexcept nogil:
 
 
 cdef inline vec exp(vec x) noexcept nogil:
-    """The square of exp(x / 2), whose power of two is in range wherever the result is."""
-    cdef vec root = exp_of_negative(clamp(x * splat(0.5), splat(-INFINITY),
-                                          splat(80 if sizeof(real) == 4 else 700)))
-    return root * root
+    """For any x, in half the steps of `exp_of_negative`, and within 2e-7 + |x| * 2e-8 of itself.
+
+    It is 2^k * 2^f, with k whole. From x = 88.4 on it is infinite, 0.3 sooner than it need be.
+    """
+    if sizeof(real) == 8:
+        x = exp_of_negative(vmin(splat(700), x * splat(0.5)))
+        return x * x
+    x = clamp(x, splat(-88), splat(89))
+    cdef vec rounder = splat(12582912.0 + 127)  # the sum's low bits are then the exponent's field
+    cdef vec rounded = vfma(x, splat(M_LOG2E), rounder)
+    cdef vec f = vfma(x, splat(M_LOG2E), rounder - rounded)
+    # The polynomial with the least relative error from -1/2 to 1/2.
+    cdef vec power = vfma(f, vfma(f, splat(0.001326472721), splat(0.009671512812)),
+                          splat(0.05550733745))
+    power = vfma(f, vfma(f, vfma(f, power, splat(0.2402224208)), splat(0.6931469776)), splat(1))
+    return power * <vec>(<mask>rounded << 23)
 
 
 cdef inline vec log(vec x) noexcept nogil:
@@ -102,8 +119,7 @@ cdef inline vec log1p(vec x) noexcept nogil:
 
 
 cdef inline vec clamp(vec x, vec low, vec high) noexcept nogil:
-    x = vmax(low, x)  # keeps NaN
-    return vselect(less(high, x), high, x)
+    return vmin(high, vmax(low, x))  # keeps NaN
 
 
 cdef inline vec maximum(vec a, vec b) noexcept nogil:
