@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnn.core.arrays import CACHE_LINE, Array, allocate
+from cnn.plan.arena import Arena
 from cnn.plan.rearranging import owner
 from cnn.plan.schedule import Stage
 from cnn_ext.engine import PythonOp, Tensor
@@ -80,14 +81,9 @@ def _find_needs(sections: list[list[Stage]]) -> list[Need]:
 
 def place(needs: list[Need], copies: int) -> int:
     """Largest first, each at the lowest offset that is free for its whole life."""
-    placed: list[Need] = []
+    free = Arena(max((need.death for need in needs), default=0))
     for need in sorted(needs, key=lambda need: -need.size):
-        rivals = [o for o in placed if o.birth <= need.death and need.birth <= o.death]
-        for other in sorted(rivals, key=lambda other: other.offset):
-            if need.offset + need.size <= other.offset:
-                break
-            need.offset = max(need.offset, other.offset + other.size)
-        placed.append(need)
+        need.offset = free.take(need.size, need.birth, need.death)
     size = max((need.offset + need.size for need in needs), default=0)
     arena = new_arena(size * copies)
     for need in needs:

@@ -21,6 +21,9 @@ def test_tensors_that_are_alive_together_never_overlap(lives):
     for a, b in itertools.combinations(needs, 2):
         if a.birth <= b.death and b.birth <= a.death:
             assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
+    for need in needs:  # none could lie lower: each rests on the floor or on a rival
+        rivals = [one for one in needs if one.birth <= need.death and need.birth <= one.death]
+        assert need.offset in {0, *(one.offset + one.size for one in rivals)}
 
 
 def test_a_training_plan_grows_no_faster_than_the_batch():
