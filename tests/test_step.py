@@ -125,9 +125,13 @@ def test_a_step_allocates_nothing_large():
 @pytest.mark.parametrize("features", [9, 17])
 def test_a_loss_after_a_lone_layer_gets_whole_vectors(kernel_set, features):
     x, labels = np.random.default_rng(0).random((6, features), np.float32), np.arange(6)
-    models = cnn.BatchNorm1d(features), cnn.Sequential(cnn.BatchNorm1d(features))
+    models = (
+        cnn.BatchNorm1d(features),
+        cnn.Sequential(cnn.BatchNorm1d(features), cnn.Normalize(0, 1)),
+    )
     steps = [Stepper(model, cnn.SGD(lr=1), cnn.CrossEntropyLoss()) for model in models]
     alone, within = ([step(x, labels) for _ in range(2)] for step in steps)
     assert alone == within
     # On one thread, a vector that runs into the next sample's row does no harm that would show.
-    assert steps[0].session(x.shape).meter.dy.pitch % cnn.core.runtime.kernels_for().lanes == 0
+    (meter,) = steps[0].session([x], labels).meters
+    assert meter.dy.pitch % cnn.core.runtime.kernels_for().lanes == 0

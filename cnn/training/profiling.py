@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cnn.core import runtime
 from cnn.core.arrays import FLOAT32, as_batches, as_port
@@ -50,7 +49,7 @@ class Profile:
 def profile(
     model: Layer,
     x: Any,
-    y: ArrayLike | None = None,
+    y: Any = None,
     *,
     optimizer: Optimizer | None = None,
     loss: Loss | None = None,
@@ -63,7 +62,7 @@ def profile(
     model, optimizer = copy.deepcopy((model, optimizer or SGD(momentum=0.9)))
     if y is not None:
         stepper = Stepper(model, optimizer, loss or CrossEntropyLoss())
-        program = stepper.session(*(batch.shape for batch in batches)).program
+        program = stepper.session(batches, y).program
         return _measure(program, lambda: stepper(x, y), seconds)
     session = Inference(model.graph(*(batch.shape[1:] for batch in batches)), count)
     session.refresh()
