@@ -51,9 +51,10 @@ def test_updates_match_the_reference(kernel_set, optimizer, inputs, outputs, how
 def test_the_loss_follows_pytorch_for_30_steps(torch, optimizer):
     from support import twin
 
+    # Smooth layers only: rounding can tip a ReLU or a maximum, and Adam would magnify that.
     body = cnn.Sequential(cnn.Conv2d(16, 16, 3, padding=1, bias=False), cnn.BatchNorm2d(16))
-    front = cnn.Conv2d(1, 16, 3, padding=1), cnn.ReLU(), cnn.Residual(body), cnn.SiLU()
-    back = cnn.MaxPool2d(2), cnn.Flatten(), cnn.Linear(None, 3, init="torch")
+    front = cnn.Conv2d(1, 16, 3, padding=1), cnn.Tanh(), cnn.Residual(body), cnn.SiLU()
+    back = cnn.AvgPool2d(2), cnn.Flatten(), cnn.Linear(None, 3, init="torch")
     model = cnn.Sequential(*front, *back, input_shape=(1, 8, 8), seed=0)
     optimizer, loss = copy.deepcopy(optimizer), cnn.CrossEntropyLoss([1, 2, 3], label_smoothing=0.1)
     optimizer.lr /= 10
@@ -68,8 +69,7 @@ def test_the_loss_follows_pytorch_for_30_steps(torch, optimizer):
             torch.nn.utils.clip_grad_norm_(module.parameters(), optimizer.clip_norm)
         theirs.step()
         assert stepper(x, y) == pytest.approx(expected.item(), rel=1e-4)
-    # Rounding may tip one ReLU or maximum the other way, and Adam magnifies that in a few weights.
-    assert_all_close(model.state_dict(), module.state_dict(), 1e-2)
+    assert_all_close(model.state_dict(), module.state_dict(), 1e-4)
 
 
 def train(model, optimizer, steps=3):

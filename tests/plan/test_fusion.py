@@ -49,9 +49,9 @@ def backward(layer, dy):
 
 
 def assert_close_together(actual, expected):
-    """On one scale for all: a bias before a batch norm has a gradient of rounding errors alone."""
-    largest = max(np.abs(array).max() for array in expected.values())
-    assert_all_close(actual, expected, 1e-4, floor=largest)
+    """Each on its own scale, but for what cancels to nothing, like a bias before batch norm."""
+    rounding = 1e-6 * max(np.abs(array).max() for array in expected.values())
+    assert_all_close(actual, expected, 1e-4, floor=rounding / 1e-4)
 
 
 @given(case=NETWORKS, how=SPLITS)
