@@ -61,7 +61,7 @@ def _with_margin(page: Image.Image) -> Image.Image:
     middle = marks[height // 4 : height - height // 4, width // 4 : width - width // 4]
     tolerance = distance.max() / 8 if paper > grey.mean() else 1  # a table is dark, but not flat
     even_paper = np.mean(_border(distance) <= tolerance) > 0.5
-    if not even_paper or middle.mean() < 0.1 or marks[_box(marks)].size < 0.6 * marks.size:
+    if not even_paper or not middle.any() or marks[_box(marks)].size < 0.6 * marks.size:
         return page
     # Strokes enclose paper. A solid shape is a sheet on a table or a shadow, unless it is a 1.
     if _is_solid(marks) and np.ptp(marks.shape) < max(page.size) / 2:
@@ -77,16 +77,16 @@ def _find(page: Image.Image) -> Plane | None:
         page = page.filter(ImageFilter.GaussianBlur(0.7))  # against sensor noise
     ink, floor = _ink(np.asarray(page), dark=_ink_is_dark(page))
     ruling = _ruling(ink, floor)
-    marks = _glyph_marks(ink * (ink > 1.4 * ruling) if ruling else ink, floor)
-    if marks is None and ruling:  # a glyph as faint as the lines may still stand between them
-        marks = _glyph_marks(ink, floor)
-    if marks is None or (ruling and _border(marks).any()):
+    gains = _glyph_gains(ink * (ink > 1.4 * ruling) if ruling else ink, floor)
+    if gains is None and ruling:  # a glyph as faint as the lines may still stand between them
+        gains = _glyph_gains(ink, floor)
+    if gains is None or (ruling and _border(gains).any()):
         return None
-    box = _box(marks, margin=2)
-    ink, marks = ink[box], marks[box]
+    box = _box(gains, margin=2)
+    ink, marks = ink[box] * spread(gains[box], 5, np.maximum), gains[box] > 0
     # Faint parts of a stroke become solid, and its edge stays near half of its full darkness.
     solid = np.clip((ink / np.quantile(ink[marks], 0.8) - 0.2) / 0.6, 0, 1)
-    glyph: Plane = (255 * solid * spread(marks, 5, np.maximum)).astype(np.uint8)
+    glyph: Plane = (255 * solid).astype(np.uint8)
     return glyph
 
 
@@ -154,8 +154,8 @@ def _edge_energy(plane: Plane, noise: float) -> float:
     return sum(float(np.square(step[step > noise]).sum()) for step in steps)
 
 
-def _glyph_marks(ink: Plane, floor: float) -> Plane | None:
-    """Which pixels belong to the glyph."""
+def _glyph_gains(ink: Plane, floor: float) -> Plane | None:
+    """For each pixel of the glyph, what makes its stroke as dark as the main one. Elsewhere 0."""
     marks = ink > max(floor, 0.33 * float(ink.max()))
     if not marks.any():
         return None
@@ -176,18 +176,24 @@ def _glyph_marks(ink: Plane, floor: float) -> Plane | None:
     faint, soft = peak < 0.3, (peak < 0.55) & (drop - floor < 0.4 * peak)
     at_the_rim = (cut_off | faint) & (off_centre > 0.8)
     ruling = faint & ((high - low) @ [5, -1] < 0)  # five times as wide as it is high
-    weight[(soft & cut_off) | at_the_rim | ruling] = 0
+    doubtful = (soft & cut_off) | at_the_rim | ruling
     score = weight * np.where(cut_off, 0.15, 1) * (1.1 - off_centre**2) * (peak > 1.6 * floor)
+    score[doubtful] = 0
     main = int(np.argmax(score))
     if not score[main]:
         return None
-    marks[rows, columns] = _neighbours(main, weight, low, high, cut_off)[patch]
+    # What is as sharp as the main patch, and nearly as dark, came from the same pen.
+    same_pen = (peak > 0.4 * peak[main]) & (drop / peak > 0.7 * drop[main] / peak[main])
+    weight[doubtful & ~same_pen] = 0
+    marks[rows, columns] = _neighbours(main, weight, low, high, cut_off | doubtful, same_pen)[patch]
     glyph = marks[_box(marks)]
     size = max(glyph.shape) / min(ink.shape)
     speck = max(glyph.shape) < 4 or size < _LEAST_SIZE * (2 if faint[main] else 1)
     dust = glyph.sum() < max(glyph.shape)  # too little ink to draw even one stroke across it
     shadow = soft[main] and size > 0.8 and _is_solid(glyph)
-    return None if speck or dust or shadow else marks
+    gains = np.zeros(ink.shape, np.float32)
+    gains[rows, columns] = np.where(same_pen, np.maximum(peak[main] / peak, 1), 1)[patch]
+    return None if speck or dust or shadow else gains * marks
 
 
 def _ruling(ink: Plane, floor: float) -> float:
@@ -201,15 +207,20 @@ def _ruling(ink: Plane, floor: float) -> float:
     return 0
 
 
-def _neighbours(main: int, weight: Plane, low: Plane, high: Plane, cut_off: Plane) -> Plane:
+def _neighbours(
+    main: int, weight: Plane, low: Plane, high: Plane, doubtful: Plane, same_pen: Plane
+) -> Plane:
     """Which patches go with the main one, given the corners of their boxes: a pen may be lifted."""
     chosen: Plane = np.arange(len(weight)) == main
+    length = (high - low).max(axis=1)
     while True:
         start, end = low[chosen].min(axis=0), high[chosen].max(axis=0)
         size = (end - start).max()
         gap = np.maximum(low - end, start - high).max(axis=1)
         reach = size * np.minimum(0.05 + 3 * weight / weight[main], 0.4)  # specks must be close
-        modest = ~cut_off | ((high - low).max(axis=1) < 1.5 * size)
+        stroke = same_pen & (length > 0.25 * size)
+        reach[stroke] = 0.55 * np.clip(length[stroke], size, 2 * size)
+        modest = ~doubtful | (length < 1.5 * size)
         joins = ~chosen & (weight > 0) & (gap < reach) & modest
         if not joins.any():
             return chosen

@@ -52,7 +52,7 @@ def read_files(
     if not chosen and depth != np.uint8:
         picture = replace(picture, shape=(1, *picture.shape[1:]))
 
-    images, read, errors = _read_all(paths, picture, depth, tiling)
+    images, read, errors = _read_all(paths, picture, depth, tiling, tints=not chosen)
     account_for(errors, len(paths), request.notes)
     trained = [image for index, image in read.items() if index < training]
     if not trained:
@@ -64,7 +64,7 @@ def read_files(
         picture = replace(picture, backdrop=BACKDROPS[best])
         if best:
             del images
-            images, read, _ = _read_all(paths, picture, depth, tiling)
+            images, read, _ = _read_all(paths, picture, depth, tiling, tints=not chosen)
     if not chosen and images.shape[1] == 3 and _are_grey([image.tint for image in trained]):
         grey = (len(images), 1, *images.shape[2:])
         images = collect(map(_without_colour, blocks(images)), grey, images.dtype)
@@ -122,7 +122,7 @@ def _choose_picture(
 
 
 def _read_all(
-    paths: list[str], picture: Picture, depth: type[np.generic], tiling: Tiling | None
+    paths: list[str], picture: Picture, depth: type[np.generic], tiling: Tiling | None, tints: bool
 ) -> tuple[Array, dict[int, _Image], list[str]]:
     """The samples, what is known of each file that gave some, and what is wrong with the rest."""
     read, errors = {}, []
@@ -139,7 +139,7 @@ def _read_all(
         grey = len(values) == 1 or image.mode not in ("RGB", "RGBA")
         return _Image(
             tiling.cut(path, values) if tiling else values[None],
-            0 if grey else _tint(values),
+            _tint(values) if tints and not grey else 0,
             None if shades is None else [rendering.share_hidden(shades, b) for b in BACKDROPS],
         )
 
@@ -163,7 +163,7 @@ def account_for(errors: list[str], count: int, notes: list[str]) -> None:
 
 
 def _tint(pixels: Array) -> int:
-    red, green, blue = pixels
+    red, green, blue = np.ascontiguousarray(pixels)
     spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     return int(spread.max())
 

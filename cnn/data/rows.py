@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from cnn.core.arrays import Array
 
 BLOCK_BYTES = 1 << 21
-MAX_BYTES_IN_MEMORY = 1 << 27
+MAX_BYTES_IN_MEMORY = 1 << 28
 
 
 class DataChangedError(ValueError):

@@ -186,3 +186,16 @@ def test_regions_join_at_corners_but_not_round_the_edge():
     drawn = np.array([list(row) for row in ("a.a..b", "a.a...", ".a..cc", "......", "dd...e")])
     found = regions(drawn != ".")
     assert len(set(zip(drawn.flat, found.flat, strict=True))) == len(set(found.flat)) == 6
+
+
+@pytest.mark.parametrize(
+    ("margin", "gap", "pen", "shades"),
+    [(99, 105, 9, (20, 20)), (3, 40, 5, (20, 20)), (60, 40, 9, (170, 180)), (30, 50, 9, (9, 130))],
+    ids=["far off", "at the rim", "in pencil", "lighter"],
+)
+def test_a_five_keeps_its_detached_bar(margin, gap, pen, shades):
+    page = Image.new("L", (220 + gap + 2 * margin, 200 + 2 * margin), 240)
+    body = [(25, 20), (15, 90), (75, 85), (110, 120), (105, 170), (55, 200), (0, 185)]
+    for stroke, shade in zip((body, [(110 + gap, 12), (220 + gap, 0)]), shades, strict=True):
+        ImageDraw.Draw(page).line([(x + margin, y + margin) for x, y in stroke], shade, pen)
+    assert regions(read(page, MNIST)[0] > 127).max() == 1
