@@ -10,6 +10,8 @@ from cnn.plan.rearranging import owner
 from cnn.plan.schedule import Stage
 from cnn_ext.engine import PythonOp, Tensor
 
+STAGGER = 1024  # a store a line or two ahead of the next load, modulo 4096 bytes, stalls it
+
 
 @dataclass
 class Need:
@@ -26,8 +28,10 @@ def bind_tensors(sections: list[list[Stage]], itemsize: int, threads: int) -> in
     """Allocates and binds everything that the stages touch. Returns the bytes taken."""
     needs = _find_needs(sections)
     for need in needs:
-        # One line more lets kernels read past the end, and staggers tensors in the cache.
-        need.size = (-(-need.count * need.tensor.size * itemsize // CACHE_LINE) + 1) * CACHE_LINE
+        # One unit more lets kernels read past the end, and staggers tensors in the cache.
+        size = need.count * need.tensor.size * itemsize
+        unit = STAGGER if size >= 64 * STAGGER else CACHE_LINE
+        need.size = (-(-size // unit) + 1) * unit
     shared, local = ([need for need in needs if need.local is kind] for kind in (False, True))
     taken = place(shared, 1) + place(local, threads)
     for tensor in {t for stages in sections for s in stages for op in s.ops for t in op.tensors}:
