@@ -59,7 +59,8 @@ def annotate(model: Meaning, description: Mapping[str, Any]) -> None:
     ):
         raise ValueError(f"classes must be a list of numbers or text, not {reprlib.repr(classes)}")
     model.classes = classes
-    if (name := description.get("task")) is not None:
+    # Format 1 gave classes to classifiers alone.
+    if (name := description.get("task", classes and "classification")) is not None:
         options = description.get("task_options") or {}
         model.set_task(dataclasses.replace(task_named(name)(classes), **options))
     model.input_rule = input_rule_in({"input_shape": model.input_shape, **description})

@@ -30,6 +30,7 @@ class Lesson:
     classes: list[Any] | None = None  # what the targets' indices or columns stand for
     known: list[Any] | None = None  # the classes that the model has already
     ignore: Any = None  # the label that counts for nothing
+    untrained: bool = False  # whether the model has had no task yet
 
     @property
     def per_pixel(self) -> bool:

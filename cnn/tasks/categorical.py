@@ -61,6 +61,7 @@ class Categorical(Task):
 
     def encoder(self, output_shape: Shape, classes: Sequence[Any] | None = None) -> Encoder:
         own = self.names(max(output_shape[0], 2))
+        classes = own if classes is None and _are_words(own) else classes
         pixels = output_shape[1:] if math.prod(output_shape[1:]) > 1 else ()
 
         def encode(targets: Array) -> Array:
@@ -155,6 +156,11 @@ def hard(encoded: Array) -> Array:
     return np.asarray(encoded.argmax(axis=1)) if encoded.dtype.kind == "f" else encoded
 
 
+def _are_words(classes: list[Any]) -> bool:
+    """Whether integer labels can only be indices into `classes`."""
+    return all(isinstance(name, str) and not name.lstrip("-").isdigit() for name in classes)
+
+
 def _are_shares(shape: Shape, dtype: np.dtype[Any], output_shape: Shape, own: list[Any]) -> bool:
     if output_shape[0] > 1:
         return shape == output_shape
@@ -206,6 +212,14 @@ def _find_classes(lesson: Lesson, outputs: int) -> list[Any]:
     if known is not None and set(classes) <= set(known):
         return list(known)  # a trained model keeps the meaning of its outputs
     are_indices = set(classes) <= set(range(outputs))
+    if (
+        known
+        and lesson.untrained
+        and _are_words(known)
+        and are_indices
+        and targets.dtype.kind in "iu"
+    ):
+        return list(known)  # it was given names for them
     if len(classes) < outputs == len(every) and not are_indices and lesson.ignore != IGNORED:
         return every  # the ignored label has an output of its own
     if len(classes) < outputs and (targets.dtype.kind in "iu" or targets.only(0, 1)):

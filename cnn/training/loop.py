@@ -152,10 +152,11 @@ class Loop:
         counted = np.add.reduceat(problem.task.counted(chunk.targets), chunk.edges[:-1]).tolist()
         targets = problem.for_loss(units.standardise(chunk.targets) if units else chunk.targets)
         steps = zip(chunk._replace(targets=targets).batches(), rates.tolist(), counted, strict=True)
-        results, correct = [], 0
+        optimizer.lr, optimizer.lr = rates.min(), rates.max()  # checked here, and not in each step
+        results, correct, settings = [], 0, vars(optimizer)
         with units.standardised() if units else contextlib.nullcontext():
             for batch, lr, count in steps:
-                optimizer.lr = lr
+                settings["lr"] = lr
                 results.append(stepper(*batch) if count else 0)  # or its mean would be 0 / 0
                 correct += count and stepper.correct
 

@@ -69,7 +69,9 @@ class Problem:
         classes = None if classes is None else plain(list(classes))
         ignore = _ignored_label(loss, classes, by_value=given.classes is not None)
         known = model.classes if isinstance(model.classes, list) else None
-        lesson = Lesson(self.targets, self.output_shape, loss, classes, known, ignore)
+        lesson = Lesson(
+            self.targets, self.output_shape, loss, classes, known, ignore, not model.task
+        )
         kind = choose_task(lesson) if task is None else task_named(task)
         if model.task not in (None, kind.name):  # its classes meant something else
             lesson = dataclasses.replace(lesson, known=None)

@@ -130,6 +130,8 @@ def _row_bytes(array: Any) -> int:
 
 
 def _take(array: Any, rows: Array) -> Array:
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        return array.take(rows, axis=0)  # the faster way, but it would copy a strided array whole
     if isinstance(array, np.ndarray | blockwise.FileRows):
         return array[rows]
     ascending, places = np.unique(rows, return_inverse=True)  # as h5py demands

@@ -218,3 +218,12 @@ def test_only_a_model_that_scales_pixels_itself_has_other_floats_brought_to_them
     scores = model(IMAGES if scales_itself else floats)
     expected = sigmoid(scores[:, 1] - scores[:, 0])
     np.testing.assert_allclose(model.predict_proba(floats)[:, 1], expected, atol=1e-3)
+
+
+def test_indices_mean_the_same_to_fit_and_to_evaluate():
+    y, named = X.argmax(axis=1), linear(3)
+    named.classes = [*"cab"]
+    for trainer in (fitted(named, X, y), fitted(linear(3), X, y, classes=[1, 2, 3])):
+        right = trainer.model.predict(X) == np.array(trainer.model.classes)[y]
+        assert trainer.evaluate(X[y > 0], y[y > 0]).accuracy == right[y > 0].mean() > 0.9
+    assert named.classes == [*"cab"]
