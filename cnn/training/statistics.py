@@ -1,5 +1,6 @@
 """Batch-norm statistics measured for the weights as they are, where the running ones lag."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,6 +12,7 @@ from cnn.run.runner import Runner
 from cnn.training.batches import Chunk
 
 SAMPLES = 1024  # their mean is right to 3% of a deviation, even at one value a sample
+BATCHES, PIXELS = 20, 1 << 20  # of large images, as many batches as a running mean holds will do
 FORGOTTEN = 1e-6  # a running variance starts at 1, and the true one may be 10,000 times less
 
 
@@ -46,15 +48,18 @@ class Statistics:
             return
         before = {one: np.array(one.value) for one in (*self._kept, *self._counters)}
         masks, runner, count = model.random_state(), Runner(), 0
+        batches = (batch for chunk in chunks for batch in chunk.batches())
         sums = {parameter: np.zeros(parameter.shape) for parameter in self._kept}
         try:
-            for inputs, targets in (batch for chunk in chunks for batch in chunk.batches()):
+            for done, (inputs, targets) in enumerate(batches, 1):
                 for parameter in before:  # from zero, a step leaves its batch's own, scaled
                     parameter.assign(0)
                 runner.forward(model, model._inputs(inputs))
                 for parameter, kept in self._kept.items():
                     sums[parameter] += parameter.value * (len(targets) / (1 - kept))
-                if (count := count + len(targets)) >= SAMPLES:
+                count += len(targets)
+                pixels = count * math.prod(model._inputs(inputs)[0].shape[2:])
+                if count >= SAMPLES or (done >= BATCHES and pixels >= PIXELS):
                     break
             before |= {parameter: total / count for parameter, total in sums.items()}
         finally:
