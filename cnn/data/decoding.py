@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from cnn.data import glyphs, names, progress, rendering
+from cnn.data import names, progress, rendering
 from cnn.data.pictures import Picture
 from cnn.data.rendering import depth_of
 from cnn.data.streams import refuse_web_page
@@ -134,10 +134,8 @@ def decode(source: Source, picture: Picture, name: str) -> tuple[Image.Image, tu
     """
     with opened(source, name) as image:
         width, height = image.size
-        if image is not source and picture.mode != "native":
-            # A JPEG decodes several times faster at a fraction of its size.
-            side = max(picture.shape[1:]) * (2 if picture.mode == "stretch" else 4)
-            image.draft(None, (glyphs.DETAIL,) * 2 if picture.mode == "glyph" else (side, side))
+        if image is not source:
+            image.draft(None, picture.draft_size)
         profile = picture.profiles and image.info.get("icc_profile")
         image = upright(image)
         if (image.width > image.height) != (width > height):

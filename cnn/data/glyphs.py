@@ -12,10 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFilter, ImageOps
 
 from cnn.data.morphology import Plane, grow, regions, solidity, spread
-from cnn.data.pictures import Picture, stroke_width
-
-DETAIL = 640
-"""A page's short side is brought down to between this and twice this many pixels."""
+from cnn.data.pictures import GLYPH_DETAIL, Picture, stroke_width
 
 _LEAST_CONTRAST = 0.08  # of the paper's brightness: fainter marks are stains or show-through
 _LEAST_SIZE = 0.02  # of the page's short side: smaller marks are specks
@@ -61,7 +58,12 @@ def _with_margin(page: Image.Image) -> Image.Image:
     middle = marks[height // 4 : height - height // 4, width // 4 : width - width // 4]
     tolerance = distance.max() / 8 if paper > grey.mean() else 1  # a table is dark, but not flat
     even_paper = np.mean(_border(distance) <= tolerance) > 0.5
-    if not even_paper or not middle.any() or marks[_box(marks)].size < 0.6 * marks.size:
+    thin_glyph = middle.any() and not any(map(_is_ruled, (marks, marks.T)))
+    if (
+        not even_paper
+        or not (middle.mean() >= 0.1 or thin_glyph)
+        or marks[_box(marks)].size < 0.6 * marks.size
+    ):
         return page
     # Strokes enclose paper. A solid shape is a sheet on a table or a shadow, unless it is a 1.
     if _is_solid(marks) and np.ptp(marks.shape) < max(page.size) / 2:
@@ -71,7 +73,7 @@ def _with_margin(page: Image.Image) -> Image.Image:
 
 def _find(page: Image.Image) -> Plane | None:
     """The glyph as light ink on black, cut to its box."""
-    page = page.reduce(max(1, min(page.size) // DETAIL, max(page.size) // (4 * DETAIL)))
+    page = page.reduce(max(1, min(page.size) // GLYPH_DETAIL, max(page.size) // (4 * GLYPH_DETAIL)))
     page = _with_margin(page)
     if min(page.size) >= 100:
         page = page.filter(ImageFilter.GaussianBlur(0.7))  # against sensor noise
@@ -196,12 +198,15 @@ def _glyph_gains(ink: Plane, floor: float) -> Plane | None:
     return None if speck or dust or shadow else gains * marks
 
 
+def _is_ruled(marks: Plane) -> bool:
+    """Whether most columns cross more lines than a cut through a character does."""
+    return bool(np.median(np.count_nonzero(marks[1:] & ~marks[:-1], axis=0)) >= 4)
+
+
 def _ruling(ink: Plane, floor: float) -> float:
     """The contrast of a ruled or squared page's lines, or 0 for a plain page."""
     for cuts in (ink[:, ::8], ink[::8].T):
-        marked = cuts > floor
-        crossings = np.count_nonzero(marked[1:] & ~marked[:-1], axis=0)
-        if np.median(crossings) >= 4:  # more than a cut through a character has
+        if _is_ruled(marked := cuts > floor):
             peaks = marked[1:-1] & (cuts[1:-1] > cuts[:-2]) & (cuts[1:-1] >= cuts[2:])
             return float(np.quantile(cuts[1:-1][peaks], 0.6))
     return 0

@@ -12,6 +12,8 @@ from cnn.core.arrays import Array
 from cnn.data.rows import spread_sample
 
 MAX_SIDE = 4096
+GLYPH_DETAIL = 640
+"""A page's short side is brought down to between this and twice this many pixels."""
 BACKDROPS = (255, 128, 64, 192)
 """The greys that a set's transparent files may be shown on, in order of preference."""
 
@@ -73,6 +75,12 @@ class Picture:
                 f"sides up to {MAX_SIDE}, got {self.shape!r}"
             )
         object.__setattr__(self, "shape", tuple(map(int, self.shape)))
+
+    @property
+    def draft_size(self) -> tuple[int, int] | None:
+        """The least size to decode a JPEG at, which is several times faster at a fraction."""
+        side = max(self.shape[1:]) * (2 if self.mode == "stretch" else 4)
+        return {"native": None, "glyph": (GLYPH_DETAIL, GLYPH_DETAIL)}.get(self.mode, (side, side))
 
     def to_config(self) -> dict[str, Any]:
         """A plain value for YAML or JSON."""
