@@ -14,6 +14,8 @@ from cnn.models.meaning import Meaning
 from cnn.models.tiling import Tiler, resized
 from cnn.tasks import Task
 
+OUTPUTS_AT_ONCE = 1 << 22
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -101,6 +103,13 @@ def _answer(model: Meaning, found: Inputs, probabilities: bool) -> Iterator[Batc
             one, errors = slice(index, index + 1), found.errors * (index == 0)
             results = resized(output, (size[0] * zoom, size[1] * zoom), checked)
             yield Batch(names[one], False, images[one], blank[one], errors, task, None, results)
+        return
+    count = max(1, OUTPUTS_AT_ONCE // math.prod(shape))
+    if found.rows and len(blank) > count and not isinstance(images, tuple):
+        for start in range(0, len(blank), count):
+            rows, first = slice(start, start + count), found.first_row + start
+            part = found._replace(images=images[rows], blank=blank[rows], first_row=first)
+            yield from _answer(model, part, probabilities)
         return
     outputs = None if per_pixel else _run(model, found)
     results = _run(model, found, checked) if outputs is None else checked(outputs)

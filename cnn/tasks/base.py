@@ -15,6 +15,8 @@ from cnn.core.arrays import Array
 from cnn.nn.losses import Loss
 from cnn.tasks.survey import Survey
 
+FEW_SAMPLES = 200
+
 Records = dict[str, Array]  # what scoring keeps of each sample: a row in every array
 Encoder = Callable[[Array], Array]
 Table = tuple[str, list[list[str]]]  # a title, and rows of cells
@@ -113,6 +115,10 @@ class Task(ABC):
     @abstractmethod
     def measures(self, records: Records) -> dict[str, float]:
         """The first chooses the best epoch."""
+
+    def are_few(self, records: Records) -> bool:
+        """Whether chance would often pick the best epoch, were these samples to judge."""
+        return len(records["error"]) < FEW_SAMPLES
 
     def noise(self, records: Records) -> float:
         """The standard error of the first measure."""

@@ -100,14 +100,17 @@ class Categorical(Task):
         return indices
 
     def for_loss(self, encoded: Array, loss: losses.Loss, output_shape: Shape) -> Array:
+        # Scores may keep axes of size 1. Masks have their own size, which a crop may have changed.
+        lone = tuple(output_shape[1:]) if math.prod(output_shape[1:]) == 1 else ()
         if encoded.dtype.kind != "f":
             if loss.takes_labels:
-                return encoded.reshape(-1, *output_shape[1:])
+                return encoded.reshape(*encoded.shape, *lone)
             if encoded.min() < 0:
                 raise ValueError(f"{type(loss).__name__} cannot ignore a label: remove those")
             indices = np.arange(max(output_shape[0], 2)).reshape(-1, *[1] * (encoded.ndim - 1))
             encoded = np.asarray(encoded[:, None] == indices, np.float32)
-        return encoded[:, -output_shape[0] :].reshape(-1, *output_shape)
+        shares = encoded[:, -output_shape[0] :]
+        return shares.reshape(*shares.shape[: 2 if lone else None], *lone)
 
     def counted(self, encoded: Array) -> Array:
         return np.asarray((hard(encoded) >= 0).reshape(len(encoded), -1).sum(axis=1))

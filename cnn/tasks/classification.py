@@ -62,6 +62,13 @@ class Classification(Categorical):
             return {"balanced_accuracy": mean_of(self.recall(records))} | plain
         return plain
 
+    def are_few(self, records: Records) -> bool:
+        counts = self._counts(records)[1]
+        rare = (
+            "balanced_accuracy" in self.measures(records) and ((counts > 0) & (counts < 10)).any()
+        )
+        return bool(rare) or super().are_few(records)
+
     def noise(self, records: Records) -> float:
         right, counts = self._counts(records)
         if "balanced_accuracy" not in self.measures(records):

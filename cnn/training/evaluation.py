@@ -141,7 +141,8 @@ class Evaluation(Mapping[str, float]):
             keys = [key for key in mistakes[0] if key not in ("position", "index", "file")]
             heads = ["image", *("true" if key == "label" else key for key in keys)]
             rows = [[m.get("file", m["index"]), *(m[key] for key in keys)] for m in mistakes]
-            tables.append((self.task.mistakes_title.format(len(rows)), [heads, *rows]))
+            title = self.task.mistakes_title.format(len(rows)) if rows[1:] else "The one mistake"
+            tables.append((title, [heads, *rows]))
         sections = (f"{title}\n{_table(rows)}" for title, rows in tables)
         return "\n\n".join([self.headline(), *sections])
 

@@ -22,7 +22,7 @@ from cnn.training.evaluation import Evaluation, Metrics, named_metrics, weighed_
 from cnn.training.features import Learner
 from cnn.training.folder import MODEL, RunFolder
 from cnn.training.history import History
-from cnn.training.problem import NOISY_JUDGE, Problem
+from cnn.training.problem import Problem
 from cnn.training.progress import Progress
 from cnn.training.recipe import Recipe
 from cnn.training.samples import Inputs
@@ -227,8 +227,9 @@ class Loop:
         for name, value in result.items():
             history.validation.setdefault(name, []).append(value)
         history.monitor = history.monitor or next(iter(result))
-        is_noisy = len(held) < NOISY_JUDGE and not (self.recipe.monitor or position.from_format_1)
-        return weights, 2 * result.task.noise(result.records) if is_noisy else 0
+        if self.recipe.monitor or position.from_format_1 or not result.task.are_few(result.records):
+            return weights, 0
+        return weights, 2 * result.task.noise(result.records)
 
     def _evaluate(self, samples: Any) -> Evaluation:
         problem, units = self.problem, self._units

@@ -19,19 +19,17 @@ from cnn.models.tiling import Tiler
 from cnn.nn.losses import Loss
 from cnn.nn.tracing import trace_layer
 from cnn.tasks import Task, choose_task, task_named
-from cnn.tasks.base import Lesson
+from cnn.tasks.base import FEW_SAMPLES, Lesson
 from cnn.tasks.categorical import IGNORED
 from cnn.tasks.classification import are_uneven
 from cnn.training.recipe import share
 from cnn.training.samples import Given, Samples, held_out
 from cnn.training.sources import Arrays, fingerprint
 
-NOISY_JUDGE = 200  # validation samples below which chance often picks the best epoch
-
 
 def worth_holding_out(count: int, share: float) -> bool:
     """Whether that share of `count` samples would judge well enough to repay its absence."""
-    return count * share >= NOISY_JUDGE / 2
+    return count * share >= FEW_SAMPLES / 2
 
 
 class Problem:

@@ -47,6 +47,7 @@ def test_memory_is_not_quadratic_in_the_classes():
     tracemalloc.start()
     trainer.fit(x, y, validation=(x, y), progress=False)
     result = trainer.evaluate(x, y)
+    assert trainer.model.predict(x).tolist() == result.records["predicted"].tolist()
     sizes = len(json.dumps(result.as_dict())), len(str(result))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -56,6 +56,7 @@ def test_uneven_classes_are_judged_by_balanced_accuracy():
     assert history.validation["balanced_accuracy"] == pytest.approx([expected, 0.5])
     assert history.best_epoch == 1
     assert scripted([0.85, 1.1], labels, monitor="accuracy").best_epoch == 2
+    assert scripted([0.99, 0.9], (np.arange(400) >= 398).astype(int)).best_epoch == 2  # too rare
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from sklearn import metrics
 from support.training import discs, fitted, pixel_model
 
 import cnn
+from cnn.data.augment import RandomCrop
 from cnn.tasks.base import sigmoid
 
 RNG = np.random.default_rng(0)
@@ -104,7 +105,7 @@ def test_several_labels_can_all_be_certain(last, loss, tmp_path):
     ],
 )
 def test_masks_come_back_in_the_users_values_and_move_with_flips(outputs, loss, masks, tmp_path):
-    options = {"loss": loss, "augment": [cnn.Flip(), cnn.Shift(3)], "batch_size": 4}
+    options = {"loss": loss, "augment": [cnn.Flip(), cnn.Shift(3), RandomCrop(12)], "batch_size": 4}
     trainer = fitted(pixel_model(outputs), IMAGES, masks, validation=0.2, **options)
     model, truth = reloaded(trainer.model, tmp_path), masks.reshape(MASKS.shape)
     predicted, result = model.predict(IMAGES), trainer.evaluate(IMAGES, masks)
@@ -121,6 +122,13 @@ def test_masks_come_back_in_the_users_values_and_move_with_flips(outputs, loss, 
         (16, 16),
         (29, 45),
     ]
+
+
+@pytest.mark.parametrize("loss", [cnn.CrossEntropyLoss(), cnn.BCEWithLogitsLoss()])
+def test_scores_may_keep_axes_of_size_one(loss):
+    model, y = cnn.Sequential(cnn.Conv2d(3, 3, 1), seed=0), X.argmax(axis=1)
+    fitted(model, X[..., None, None], y, loss=loss, classes=range(3), validation=0.1)
+    assert np.mean(model.predict(X[..., None, None]) == y) > 0.9
 
 
 def test_a_network_of_one_size_gives_a_files_mask_at_the_files_size():
