@@ -14,7 +14,7 @@ from cnn.models.meaning import Meaning
 from cnn.models.tiling import Tiler, resized
 from cnn.tasks import Task
 
-OUTPUTS_AT_ONCE = 1 << 22
+OUTPUTS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)

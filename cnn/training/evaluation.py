@@ -15,7 +15,7 @@ from cnn.models import ends
 from cnn.models.description import plain
 from cnn.models.model import Model
 from cnn.models.tiling import Tiler
-from cnn.nn.losses import Loss
+from cnn.nn.losses import CompiledLoss, Loss
 from cnn.tasks import Records, Task
 from cnn.tasks.categorical import masses
 from cnn.training.problem import for_encoded_targets, seen_by
@@ -26,7 +26,7 @@ MISTAKES_SHOWN = 20
 
 Metric = Callable[..., float]  # (true values, predicted values) -> a number
 Metrics = Sequence[Metric] | Mapping[str, Metric]
-BatchLoss = Callable[[Array, Array], Array]  # (outputs, encoded) -> [mean × mass, mass]
+BatchLoss = Callable[[Any, Array], Array]  # (outputs, encoded) -> [mean × mass, mass]
 
 _CAVEATS = {
     "validation": "this figure is from the validation images, which also chose the weights",
@@ -64,9 +64,11 @@ class Evaluation(Mapping[str, float]):
         tiler, parts, total = Tiler(model), [], np.zeros(2)
         mine = samples.at(np.array_split(np.arange(len(samples)), team.size)[team.rank])
         width = math.prod(ends.ending(model)[0])
+        several = loss is not None and model.graph().several
         for inputs, encoded in mine.blocks(4 * width):
-            outputs = tiler(inputs)
-            total += 0 if loss is None else loss(outputs, encoded)
+            every = model(*model._inputs(inputs)) if several else tiler(inputs)
+            total += 0 if loss is None else loss(every, encoded)
+            outputs = every[0] if several else every
             with np.errstate(all="ignore"):  # a run that has diverged is told by its loss
                 parts.append(task.score(outputs, encoded))
             if metrics:
@@ -186,12 +188,17 @@ def evaluate(
 def weighed_loss(loss: Loss, task: Task) -> BatchLoss:
     """`loss` in a form that adds up over batches."""
 
-    def weighed(outputs: Array, encoded: Array) -> Array:
-        targets = task.for_loss(encoded, loss, outputs.shape[1:])
+    def weighed(outputs: Any, encoded: Array) -> Array:
+        first = outputs[0] if isinstance(outputs, tuple) else outputs
+        targets = task.for_loss(encoded, loss, first.shape[1:])
         if not (mass := masses(loss, targets).sum()):
             return np.zeros(2)
         is_sum = getattr(loss, "reduction", None) == "sum"
-        return np.array([loss(outputs, targets)[0] * (1 if is_sum else mass), mass])
+        if outputs is first or isinstance(loss, CompiledLoss):
+            value, _ = loss(first, targets)
+        else:
+            value, _ = loss.compute(outputs, targets)
+        return np.array([value * (1 if is_sum else mass), mass])
 
     return weighed
 

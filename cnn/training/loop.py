@@ -229,16 +229,17 @@ class Loop:
         history.monitor = history.monitor or next(iter(result))
         if self.recipe.monitor or position.from_format_1 or not result.task.are_few(result.records):
             return weights, 0
-        return weights, 2 * result.task.noise(result.records)
+        return weights, result.task.noise(result.records)
 
     def _evaluate(self, samples: Any) -> Evaluation:
         problem, units = self.problem, self._units
         plain_loss = weighed_loss(problem.loss, problem.task)
 
-        def loss(outputs: Array, encoded: Array) -> Array:
+        def loss(outputs: Any, encoded: Array) -> Array:
             if units is None:
                 return plain_loss(outputs, encoded)
-            standard = plain_loss(units.standardise(outputs), units.standardise(encoded))
+            first = outputs[0] if isinstance(outputs, tuple) else outputs
+            standard = plain_loss(units.standardise(first), units.standardise(encoded))
             return standard * [units.loss_factor(problem.loss), 1]
 
         parts: dict[str, Any] = {"task": problem.task, "loss": loss, "metrics": self.metrics}

@@ -18,8 +18,7 @@ from cnn.nn.losses import Loss
 from cnn.nn.optim import Optimizer
 from cnn.tasks.categorical import masses
 from cnn.training.samples import Inputs
-from cnn.training.step import Stepper
-from cnn.training.team import Team
+from cnn.training.team import Team, stepper_for
 
 T = TypeVar("T")
 
@@ -131,7 +130,7 @@ class SharedStepper:
     def __init__(self, team: MpiTeam, model: Network, optimizer: Optimizer, loss: Loss) -> None:
         self.team = team
         self.correct = 0
-        self._step = Stepper(model, optimizer, loss, exchange=self._exchange)
+        self._step = stepper_for(model, optimizer, loss, self._exchange)
         self._least = model.min_batch(model.input_shape) * team.size
         self._sums = getattr(loss, "reduction", None) == "sum"
         self._loss = loss

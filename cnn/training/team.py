@@ -8,12 +8,36 @@ from typing import Any, TypeVar
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.models.network import Network
-from cnn.nn.losses import Loss
+from cnn.nn.losses import CompiledLoss, Loss
 from cnn.nn.optim import Optimizer
 from cnn.training.folder import RunFolder
-from cnn.training.step import Stepper
+from cnn.training.step import Exchange, Stepper
 
 T = TypeVar("T")
+
+
+def stepper_for(
+    model: Network, optimizer: Optimizer, loss: Loss, exchange: Exchange | None = None
+) -> Stepper:
+    """One that takes the targets of the first output alone."""
+    graph = model.graph(training=True)
+    if not (graph.several and isinstance(loss, CompiledLoss)):
+        return Stepper(model, optimizer, loss, exchange)
+    if (count := len(model.graph().outputs)) > 1:
+        raise ValueError(
+            f"the model has {count} outputs, and fit has targets for one: train with a cnn.Loss of "
+            "your own, which gets them all, or give Trainer.step a tuple of targets"
+        )
+    stepper = _FirstOutput(model, optimizer, loss, exchange)
+    stepper.others = (None,) * (len(graph.outputs) - 1)
+    return stepper
+
+
+class _FirstOutput(Stepper):
+    others: tuple[None, ...]  # for auxiliary heads
+
+    def __call__(self, x: Any, targets: Any) -> float:
+        return super().__call__(x, (targets, *self.others))
 
 
 class Team:
@@ -24,7 +48,7 @@ class Team:
 
     def stepper(self, model: Network, optimizer: Optimizer, loss: Loss) -> Any:
         """Something like `Stepper`, whose loss and `correct` add up over the team."""
-        return Stepper(model, optimizer, loss)
+        return stepper_for(model, optimizer, loss)
 
     def total(self, values: Array) -> Array:
         """The sum of every member's `values`."""

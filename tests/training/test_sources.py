@@ -164,3 +164,34 @@ def test_several_inputs_are_tuples(tmp_path):
     assert trainer.evaluate((a, b), y).accuracy > 0.9
     other = fitted(Siamese(), list(zip(a, b, y, strict=True)), validation=0.2)
     assert_same_weights(other.model, trainer.model)
+
+
+class TwoHeads(cnn.Module):
+    def __init__(self, always):
+        super().__init__(seed=0)
+        self.main, self.other, self.always = cnn.Linear(3, 3), cnn.Linear(3, 3), always
+
+    def forward(self, x):
+        return (self.main(x), self.other(x)) if self.always or self.training else self.main(x)
+
+
+def test_several_outputs():
+    class Both(cnn.Loss):
+        takes_labels = True
+
+        def compute(self, outputs, labels):
+            values, gradients = zip(
+                *(cnn.CrossEntropyLoss()(y, labels) for y in outputs), strict=True
+            )
+            return sum(values), gradients
+
+    x = np.random.default_rng(0).standard_normal((100, 3)).astype(np.float32)
+    y = x.argmax(axis=1)
+    assert fitted(TwoHeads(always=False), x, y).evaluate(x, y).accuracy > 0.9
+    with pytest.raises(ValueError, match="2 outputs"):
+        fitted(TwoHeads(always=True), x, y)
+    trainer = fitted(TwoHeads(always=True), x, y, loss=Both(), validation=(x, y), monitor="loss")
+    assert min(trainer.history.validation_loss) == pytest.approx(
+        Both().compute(trainer.model(x), y)[0]
+    )
+    assert np.mean(trainer.model.predict(x) == y) > 0.9
