@@ -1,11 +1,10 @@
 """Convolutional layers compiled with Cython, for NumPy."""
 
-# ruff: noqa: F401 - `__all__` is put together below
-
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from cnn import functional, nn
+from cnn.core import __version__ as __version__
 from cnn.core.parameter import Parameter
 from cnn.core.runtime import get_num_threads, set_num_threads
 from cnn.graph.tensor import Tensor
@@ -13,7 +12,7 @@ from cnn.graph.trace import TraceError
 from cnn.models.module import Module
 from cnn.models.sequential import Sequential
 from cnn.nn import *  # noqa: F403
-from cnn.nn import init
+from cnn.nn import init as init
 from cnn.nn.functions import creation, tensors
 from cnn.nn.functions.creation import *  # noqa: F403
 from cnn.nn.functions.tensors import *  # noqa: F403
@@ -34,7 +33,8 @@ if TYPE_CHECKING:
     from cnn import sklearn as sklearn
     from cnn.app.runs import train_on
     from cnn.data import load_dataset
-    from cnn.data.augment import Affine, Crop, Erase, Flip, Shift
+    from cnn.data.augment import Affine, Crop, Erase, Flip, Jitter, Noise, RandomCrop, Shift, Turn
+    from cnn.data.rule import InputRule
     from cnn.formats.loading import load
     from cnn.formats.pytorch import from_torch
     from cnn.models.embedding import prepare
@@ -46,13 +46,22 @@ if TYPE_CHECKING:
     from cnn.training.schedules import Constant, Cosine, OneCycle, Step
     from cnn.training.trainer import Trainer
 
-__version__ = "0.1.0"
-
 # Imported on first use, so that a program that only runs layers starts quickly.
 _ON_USE = {
     "cnn.app.runs": ("train_on",),
     "cnn.data": ("load_dataset",),
-    "cnn.data.augment": ("Affine", "Crop", "Erase", "Flip", "Shift"),
+    "cnn.data.augment": (
+        "Affine",
+        "Crop",
+        "Erase",
+        "Flip",
+        "Jitter",
+        "Noise",
+        "RandomCrop",
+        "Shift",
+        "Turn",
+    ),
+    "cnn.data.rule": ("InputRule",),
     "cnn.formats.pytorch": ("from_torch",),
     "cnn.models.pretrained": ("pretrained",),
     "cnn.models.embedding": ("prepare",),
@@ -66,12 +75,14 @@ _ON_USE = {
 }
 
 __all__ = [
-    "SGD", "Adam", "AdamW", "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "L1Loss", "Loss",
-    "MSELoss", "Module", "NLLLoss", "Parameter", "Sequential", "SmoothL1Loss", "Tensor",
-    "TraceError", "functional", "get_num_threads", "set_num_threads",
+    "SGD", "Adam", "AdamW", "Affine", "BCELoss", "BCEWithLogitsLoss", "Constant", "Cosine", "Crop",
+    "CrossEntropyLoss", "DivergenceError", "Erase", "Flip", "GradientError", "InputRule", "Jitter",
+    "L1Loss", "Loss", "MSELoss", "Module", "NLLLoss", "Noise", "OneCycle", "Parameter",
+    "RandomCrop", "Sequential", "Shift", "SmoothL1Loss", "Step", "Tensor", "TraceError", "Trainer",
+    "Turn", "UNet", "check_gradients", "from_torch", "functional", "get_num_threads", "load",
+    "load_dataset", "prepare", "pretrained", "profile", "set_num_threads", "train_on",
 ]  # fmt: skip
 __all__ += nn.__all__
-__all__ += [name for names in _ON_USE.values() for name in names]
 
 if not TYPE_CHECKING:
 
