@@ -23,11 +23,13 @@ class Regression(Task):
 
     With `pixels`, the targets are 8-bit images, which the network learns as 0 to 1. With `logits`,
     its outputs pass through a sigmoid first. `squeezed` targets have no axis for their one output.
+    `white` says how to draw images that are not `pixels`.
     """
 
     pixels: bool = False
     logits: bool = False
     squeezed: bool = False
+    white: int = 1
 
     name = "regression"
     measure_names = ("mean_absolute_error", "root_mean_squared_error")
@@ -39,7 +41,11 @@ class Regression(Task):
         logits = isinstance(lesson.loss, losses.BCEWithLogitsLoss)
         known = lesson.known if len(lesson.known or ()) == lesson.output_shape[0] else None
         squeezed = len(targets.shape) < len(lesson.output_shape)
-        task = cls(lesson.classes or known, pixels and not targets.only(0, 1), logits, squeezed)
+        highest = targets.highest if lesson.per_pixel else 1
+        white = next((top for top in (1, 255) if highest < 1.3 * top), 65535)  # with overshoot
+        task = cls(
+            lesson.classes or known, pixels and not targets.only(0, 1), logits, squeezed, white
+        )
         task.names(lesson.output_shape[0])
         return task
 
@@ -150,7 +156,9 @@ class Regression(Task):
         answer = answer[None] if self.squeezed else answer
         if answer.ndim != 3 or len(answer) not in (1, 3):
             return None
-        levels = np.rint(np.clip(answer if self.pixels else answer * 255, 0, 255)).astype(np.uint8)
+        white = 255 if self.pixels else self.white
+        top = 65535 if white > 255 and len(answer) == 1 else 255  # Pillow has no 16-bit colour
+        levels = np.rint(np.clip(answer * (top / white), 0, top)).astype(np.min_scalar_type(top))
         return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
 
 

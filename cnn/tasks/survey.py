@@ -19,6 +19,7 @@ class Survey:
         self.dtype = np.dtype(bool)
         self.distinct: set[Any] | None = set()  # None once there are too many
         self.rows_sum_to_one = True
+        self.highest = -math.inf  # of those that have a mean
         self._count = 0
         self._origin: Any = None  # sums are taken from here, so that large values keep their digits
         self._sums: Any = 0.0
@@ -46,6 +47,7 @@ class Survey:
 
     def _add_moments(self, block: Array) -> None:
         values = block.astype(np.float64)
+        self.highest = max(self.highest, float(values.max()))
         self.rows_sum_to_one &= bool((np.abs(values.sum(axis=1) - 1) < 1e-3).all())
         # Columns of a table and channels of an image each have their own. A bare plane has one.
         columns = values.shape[1] if values.ndim != 3 else 1

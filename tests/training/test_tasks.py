@@ -151,13 +151,17 @@ def test_a_network_of_one_size_gives_a_files_mask_at_the_files_size():
         (cnn.MSELoss(), 255 - IMAGES, 12),
         (cnn.BCEWithLogitsLoss(), 255 - IMAGES, 12),
         (cnn.MSELoss(), MASKS, 0.1),
+        (cnn.MSELoss(), IMAGES.astype(np.float32), 12),
         (cnn.MSELoss(), IMAGES.astype(np.uint16) * 10 + 29000, 80),
     ],
 )
 def test_images_as_targets_are_answered_on_their_own_scale(loss, targets, tolerance, tmp_path):
     options = {"batch_size": 4, "epochs": 20, "schedule": cnn.Cosine()}
     model = reloaded(fitted(pixel_model(1), IMAGES, targets, loss=loss, **options).model, tmp_path)
-    assert np.abs(model.predict(IMAGES) - targets).mean() < tolerance
+    answers, gain = model.predict(IMAGES), 255 if targets.max() == 1 else 1
+    assert np.abs(answers - targets).mean() < tolerance
+    drawn = np.array(model.get_task().picture(answers[0]), float)
+    assert np.abs(drawn / gain - targets[0]).mean() < 1.5 * tolerance
 
 
 @pytest.mark.parametrize(
