@@ -1,6 +1,7 @@
 """`Module` as users meet it: its tree, its traces, its parts and its file."""
 
 import copy
+import inspect
 import pickle
 from collections import OrderedDict
 
@@ -11,6 +12,7 @@ from support.checks import assert_all_close, assert_close, assert_same_bits, pas
 import cnn
 import cnn.functional as F
 from cnn.models.module import Traced
+from cnn.models.specs import rebuild_network
 from cnn.run import runner
 
 rng = np.random.default_rng(0)
@@ -294,6 +296,23 @@ def test_what_a_trace_cannot_follow_is_refused_with_its_line(forward, message):
 def test_an_attribute_cannot_hide_what_a_model_needs(name, value):
     with pytest.raises(AttributeError, match=f"{name} .* another name"):
         module(lambda self, x: x, **{name: value})
+
+
+def test_a_module_keeps_its_signature_and_may_have_a_config():
+    assert list(inspect.signature(Block).parameters) == ["channels"]
+    assert module(lambda self, x: x * self.config["gain"], config={"gain": 2})([[1.0]]) == 2
+
+
+def test_a_layer_of_your_own_may_have_the_name_of_one_of_ours(tmp_path):
+    own, x = type("Tanh", (cnn.Layer,), {"compute": lambda self, x: 2 * x}), images()
+    cnn.Sequential(own(), cnn.Tanh()).save(path := tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"layers=\[Tanh\]"):
+        cnn.load(path)
+    assert_close(cnn.load(path, layers=[own])(x), np.tanh(2 * x))
+    format_1 = {"layers": ["Tanh"], "own_layers": ["Tanh"]}
+    with pytest.raises(ValueError, match=r"layers=\[Tanh\]"):
+        rebuild_network(format_1, {})
+    assert_close(rebuild_network(format_1, {}, [own])(x), 2 * x)
 
 
 def test_a_layer_may_be_made_from_a_traced_size():

@@ -7,13 +7,13 @@ from cnn.core.arguments import Shape
 from cnn.core.parameter import Parameter
 from cnn.models.network import Network
 from cnn.models.recording import is_declared, record
-from cnn.nn import BUILT_IN
 from cnn.nn.base import Layer
 from cnn.nn.compiled import BuiltIn
 from cnn.nn.containers import Chain, Residual
 from cnn.nn.tracing import trace_layer
 
 MAX_DEPTH = 32
+OWN = "own:"  # before the name of a user's class, which may also be that of one of ours
 
 
 def plain(value: Any) -> Any:
@@ -27,8 +27,6 @@ def plain(value: Any) -> Any:
 
 def describe_network(network: Network) -> dict[str, Any]:
     own = sorted({type(one).__name__ for one in network.modules() if not one._is_compiled})
-    for name in {*own} & {*BUILT_IN, "Sequential", "Module"}:
-        raise ValueError(f"your layer {name} has a built-in layer's name: rename it to save it")
     shapes: dict[int, list[Shape]] = {}
     if not is_declared(network):
         _, trace = trace_layer(network, network._built("saving a Module"), False)
@@ -57,7 +55,7 @@ def describe_layer(
         if isinstance(layer, BuiltIn):
             spec = {layer._built_in().__name__: plain(layer._built_in_config())}
         else:
-            spec = {type(layer).__name__: plain(layer.config())}
+            spec = {OWN + type(layer).__name__: plain(layer.config())}
         return {**spec, "frozen": True} if layer.frozen else spec
     ours = isinstance(layer, Chain | Residual) and not (
         layer._has_users_forward or layer._parameters

@@ -1,5 +1,7 @@
 """What every whole network has beyond a layer: an input shape, a seed, a summary and parts."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -29,6 +31,10 @@ class Finished(type):
             network = super().__call__(*arguments, **keywords)
         network._finish()
         return network
+
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        return inspect.signature(functools.partial(cls.__init__, None))
 
 
 class Network(Container, metaclass=Finished):

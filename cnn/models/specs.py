@@ -16,7 +16,7 @@ import numpy as np
 from cnn.core.arguments import flag, sample_shapes, whole_number
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
-from cnn.models.description import MAX_DEPTH
+from cnn.models.description import MAX_DEPTH, OWN
 from cnn.models.description import describe_layer as describe_layer
 from cnn.models.description import plain as plain
 from cnn.models.module import Module, Traced
@@ -176,14 +176,17 @@ def rebuild_network(
     reader = LayerReader()
     reader.reads_modules = True
     try:
-        own = description.get("own_layers") or []
-        reader.types |= {cls.__name__: cls for cls in layers if cls.__name__ in own}
-        if missing := ", ".join(name for name in own if name not in reader.types):
+        own, given = description.get("own_layers") or [], {cls.__name__: cls for cls in layers}
+        if missing := ", ".join(name for name in own if name not in given):
             raise ValueError(
                 f"it has layers of its author's: use cnn.load(path, layers=[{missing}])"
             )
-        # Format 1 holds the layers of a Sequential.
-        network = reader.read(description.get("network", {"Sequential": description.get("layers")}))
+        if "network" in description:
+            spec, prefix = description["network"], OWN
+        else:  # format 1
+            spec, prefix = {"Sequential": description.get("layers")}, ""
+        reader.types |= {prefix + name: given[name] for name in own}
+        network = reader.read(spec)
         if not isinstance(network, Module):
             raise ValueError(f"it holds a lone {type(network).__name__}, not a model")
         network.load_state_dict(tensors)

@@ -215,7 +215,8 @@ class Layer(Tree):
         if isinstance(inherited, property):
             super().__setattr__(name, value)
             return
-        if inspect.isfunction(inherited) and inherited.__module__.startswith("cnn."):
+        ours = inspect.isfunction(inherited) and inherited.__module__.startswith("cnn.")
+        if ours and (name != "config" or not self._is_container or isinstance(value, Layer)):
             raise AttributeError(f"{name} is a method of every {self._kind}: use another name")
         if isinstance(value, Parameter):
             self._set_parameter(name, value)
