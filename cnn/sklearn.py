@@ -10,13 +10,20 @@ from typing import Any, Self
 
 import numpy as np
 
-import cnn
+import cnn.nn as nn
 from cnn.core.arguments import Shape, sample_shape, whole_number
 from cnn.core.arrays import Array
 from cnn.core.extras import require
 from cnn.data.rows import blocks
+from cnn.formats.loading import load
 from cnn.models.ends import last_layer
+from cnn.models.module import Module
+from cnn.models.sequential import Sequential
+from cnn.nn.losses import CrossEntropyLoss
+from cnn.nn.optim import AdamW
 from cnn.training.recipe import Augmentation
+from cnn.training.schedules import OneCycle
+from cnn.training.trainer import Trainer
 
 require("sklearn", extra="sklearn")
 
@@ -60,7 +67,7 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
         self,
         input_shape: Sequence[int] | None = None,
         *,
-        layers: Sequence[cnn.Layer] | None = None,
+        layers: Sequence[nn.Layer] | None = None,
         width: int = 16,
         epochs: int | None = None,
         batch_size: int = 64,
@@ -98,25 +105,25 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         shape = images.shape[1:]
-        model = cnn.Sequential(
+        model = Sequential(
             _standardiser(images),
             *self._hidden_layers(shape),
-            cnn.Flatten(),
-            cnn.Linear(None, len(classes), init="torch"),
+            nn.Flatten(),
+            nn.Linear(None, len(classes), init="torch"),
             input_shape=shape,
             seed=seed,
         )
-        optimizer = cnn.AdamW(self.lr, betas=(0.8, 0.95), weight_decay=self.weight_decay)
+        optimizer = AdamW(self.lr, betas=(0.8, 0.95), weight_decay=self.weight_decay)
         steps = -(-len(images) // whole_number("batch_size", self.batch_size))
         enough = min(max(MIN_EPOCHS, -(-MIN_STEPS // steps)), MAX_EPOCHS)
-        self.history_ = cnn.Trainer(model, optimizer, cnn.CrossEntropyLoss(weights)).fit(
+        self.history_ = Trainer(model, optimizer, CrossEntropyLoss(weights)).fit(
             images,
             labels,
             classes=[c if isinstance(c, int | float | str) else str(c) for c in classes.tolist()],
             epochs=enough if self.epochs is None else self.epochs,
             batch_size=self.batch_size,
             validation=self.validation,
-            schedule=cnn.OneCycle(),
+            schedule=OneCycle(),
             augment=self.augment,
             progress=bool(self.verbose),
         )
@@ -145,24 +152,24 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
             images = images / np.float32(255 if self._learnt_pixels else 1)
         return np.asarray(self.model_(images))
 
-    def _hidden_layers(self, shape: Shape) -> list[cnn.Layer]:
+    def _hidden_layers(self, shape: Shape) -> list[nn.Layer]:
         if self.layers is not None:
             return copy.deepcopy(list(self.layers))
-        layers: list[cnn.Layer] = []
+        layers: list[nn.Layer] = []
         channels = whole_number("width", self.width)
         sides = shape[1:]
         while sides and (len(layers) < 8 or max(sides) > 8):  # two blocks, more for large images
             pool = [2 if side > 4 else 1 for side in sides]
             sides = tuple(side // step for side, step in zip(sides, pool, strict=True))
             layers += [
-                cnn.Conv2d(None, channels, 3, padding=1, bias=False, init="torch"),
-                cnn.MaxPool2d(pool),
-                cnn.BatchNorm2d(None),
-                cnn.ReLU(),
+                nn.Conv2d(None, channels, 3, padding=1, bias=False, init="torch"),
+                nn.MaxPool2d(pool),
+                nn.BatchNorm2d(None),
+                nn.ReLU(),
             ]
             channels = min(2 * channels, 8 * self.width)
-        dense = cnn.Linear(None, 128, bias=False, init="torch")
-        return [*layers, cnn.Flatten(), dense, cnn.BatchNorm1d(None), cnn.ReLU()]
+        dense = nn.Linear(None, 128, bias=False, init="torch")
+        return [*layers, nn.Flatten(), dense, nn.BatchNorm1d(None), nn.ReLU()]
 
 
 class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -175,15 +182,15 @@ class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     """
 
     def __init__(
-        self, model: cnn.Module | str | os.PathLike[str], *, stop: int | str | None = None
+        self, model: Module | str | os.PathLike[str], *, stop: int | str | None = None
     ) -> None:
         self.model = model
         self.stop = stop
 
     def fit(self, X: Any, y: Any = None) -> Self:
         model = self.model
-        model = cnn.load(model) if isinstance(model, str | os.PathLike) else copy.deepcopy(model)
-        if not isinstance(model, cnn.Module):
+        model = load(model) if isinstance(model, str | os.PathLike) else copy.deepcopy(model)
+        if not isinstance(model, Module):
             raise TypeError(
                 "model must be a cnn.Module, such as a fitted CNNClassifier's model_, or a "
                 f"path, not {type(model).__name__}"
@@ -208,18 +215,18 @@ class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         return tags
 
 
-def _front(model: cnn.Module, stop: int | str | None) -> Any:
+def _front(model: Module, stop: int | str | None) -> Any:
     """The part of `model`, a copy, that `CNNFeatures` runs."""
     if stop is None:
         if (last := last_layer(model.graph())) is None or last.kind != "Linear":
             return model
         # The layers after it stay as they are, so its input is taken from one in its place.
         layer = model.get_submodule(last.name)
-        model.set_submodule(last.name, cnn.Sequential(cnn.Identity(), layer))
+        model.set_submodule(last.name, Sequential(nn.Identity(), layer))
         stop = f"{last.name}.0"
     if isinstance(stop, str):
         return model.up_to(stop)
-    if not isinstance(model, cnn.Sequential):
+    if not isinstance(model, Sequential):
         raise TypeError(f"stop must be a layer's name for a Module, not {stop!r}")
     return model[: whole_number("stop", stop, -len(model), len(model))]
 
@@ -294,7 +301,7 @@ def _encoded(y: Array) -> tuple[Array, Array]:
     return classes, labels
 
 
-def _standardiser(images: Array) -> cnn.Normalize:
+def _standardiser(images: Array) -> nn.Normalize:
     """Gives each channel, or each column of a table, a mean of 0 and a deviation of 1."""
     axes = (0, *range(2, images.ndim))
     mean = images.mean(axes, np.float64, keepdims=True)
@@ -302,4 +309,4 @@ def _standardiser(images: Array) -> cnn.Normalize:
     std = np.sqrt(squares * mean.size / images.size)
     std[std <= 1e-7 * np.abs(mean.ravel()) + 1e-36] = 1  # constant, as far as float32 can tell
     unit = 255 if images.dtype == np.uint8 else 1
-    return cnn.Normalize(mean.ravel() / unit, std / unit)
+    return nn.Normalize(mean.ravel() / unit, std / unit)

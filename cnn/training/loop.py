@@ -291,7 +291,7 @@ class Loop:
         problem = self.problem
         scale = problem.task.target_scale(problem.targets, problem.loss)
         if scale is not None and (units := Units.of(self.model.graph(), *scale)) is not None:
-            inputs, targets = problem.training.read(slice(self.recipe.batch_size))
+            inputs, targets = problem.training.read(slice(0, None, self.batches.steps))
             units.adopt(Tiler(self.model)(inputs), targets)
             self.position.target_scale = plain(scale)
         return self._checkpoint() if self.team.size > 1 else None

@@ -174,6 +174,9 @@ class Trainer:
         Arrays of labels are read as the latest `fit` read its own, unless `classes` is given.
         """
         classes = self._classes if classes is None and not hasattr(images, "rule") else classes
+        if self.loss is self._default_loss and self.model.task is not None:
+            shape = ends.ending(self.model)[0]
+            self.loss = self._default_loss = self.model.get_task().default_loss(shape)
         return evaluate(
             self.model, images, labels, classes=classes, loss=self.loss, metrics=metrics
         )

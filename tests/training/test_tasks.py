@@ -46,7 +46,9 @@ def reloaded(model, folder):
 )
 def test_the_task_follows_from_the_loss_and_the_targets(loss, outputs, targets, task, tmp_path):
     model = fitted(linear(outputs), X, targets, loss=loss, epochs=3, validation=0.1).model
-    assert model.task == reloaded(model, tmp_path).task == task
+    loaded = reloaded(model, tmp_path)
+    assert model.task == loaded.task == task
+    assert cnn.Trainer(loaded, cnn.SGD()).evaluate(X, targets).task.name == task
 
 
 @pytest.mark.parametrize("labels", [[0, 1], [False, True], ["no", "yes"], [-1, 1]])
