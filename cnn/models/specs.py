@@ -17,8 +17,6 @@ from cnn.core.arguments import flag, sample_shapes, whole_number
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.models.description import MAX_DEPTH, OWN
-from cnn.models.description import describe_layer as describe_layer
-from cnn.models.description import plain as plain
 from cnn.models.module import Module, Traced
 from cnn.models.sequential import Sequential
 from cnn.nn import BUILT_IN, Layer, Residual
