@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import memory, race, report, speed, startup, sweep
+from benchmarks import finetune, memory, race, report, speed, startup, sweep
 from benchmarks.contenders import PEERS
 from benchmarks.networks import NETWORKS, well_known
 
@@ -19,6 +19,7 @@ SUITES = {
     "avx2": speed.avx2,
     "threads": speed.threads,
     "race": race.race,
+    "finetune": finetune.finetune,
     "memory": memory.memory,
     "startup": startup.startup,
     "accuracy": race.accuracy,
@@ -46,7 +47,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--draws", type=_count, default=96, help="layers in the sweep (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the sweep's draws (default: %(default)s)")
     add("--seeds", type=_count, default=3, help="runs of each preset (default: %(default)s)")
-    add("--data", metavar="PATH", help="for the accuracy suite, in place of the preset's")
+    add("--data", metavar="PATH", help="for accuracy and finetune, in place of their own")
     add("--results", type=Path, default=report.RESULTS, help="(default: %(default)s)")
     options = parser.parse_intermixed_args(argv)
 

@@ -19,11 +19,12 @@ import numpy as np
 import cnn
 from benchmarks.contenders import with_cnn
 from benchmarks.networks import NETWORKS
-from benchmarks.report import Table, against
+from benchmarks.report import Table
 from benchmarks.speed import BATCH, progress
 from benchmarks.timing import KEEP_MEMORY, alternate
 from cnn.app import config
 from cnn.models import specs
+from cnn.training.recipe import Recipe
 
 MNIST_TRAINING_IMAGES = 60_000
 TORCH_RUNS = 2  # each takes as long as the rest of the suite
@@ -47,6 +48,13 @@ def run_preset(preset: str, *arguments: str) -> tuple[float, float]:
         return seconds, json.loads(Path(out, "metrics.json").read_text())["test_accuracy"]
 
 
+def rates(recipe: Recipe, lr: float, samples: int) -> Any:
+    """The learning rate of each step, in a list for each epoch."""
+    steps = math.ceil(samples / recipe.batch_size)
+    times = (np.arange(recipe.epochs * steps) + 0.5) / steps
+    return recipe.schedule(lr, times, recipe.epochs).reshape(recipe.epochs, steps).tolist()
+
+
 def torch_recipe(preset: config.Config) -> dict[str, Any]:
     """`preset` in PyTorch's terms, so that the two cannot drift apart."""
     layers = []
@@ -60,17 +68,14 @@ def torch_recipe(preset: config.Config) -> dict[str, Any]:
     if recipe.average or len(recipe.augment) > len(shifts[:1]):
         raise NotImplementedError("the PyTorch recipe has one shift at most, and no averaging")
     samples = round(MNIST_TRAINING_IMAGES * (1 - preset.validation))
-    steps = math.ceil(samples / recipe.batch_size)
-    times = (np.arange(recipe.epochs * steps) + 0.5) / steps
-    rates = recipe.schedule(preset.make_optimizer().lr, times, recipe.epochs)
     return {
         "layers": layers,
         "optimizer": specs.split(preset.optimizer),
-        "loss": specs.split(preset.loss)[1],
+        "loss": specs.split(preset.loss or "CrossEntropyLoss")[1],
         "shift": sum(shifts),
         "samples": samples,
         "batch_size": recipe.batch_size,
-        "rates": rates.reshape(recipe.epochs, steps).tolist(),
+        "rates": rates(recipe, preset.make_optimizer().lr, samples),
     }
 
 
@@ -92,7 +97,7 @@ def _quick(options: Namespace) -> Table:
     rows = [
         {"process": "cnn.train --preset quick", "seconds": times["cnn"], "accuracy": accuracy},
         {"process": "import torch", "seconds": times["import"]}
-        | against(times["import"] / times["cnn"], 1),
+        | {"ratio": times["import"] / times["cnn"]},
         {"process": "the same recipe in PyTorch", "seconds": seconds, "accuracy": float(output)}
         | {"ratio": seconds / times["cnn"]},
     ]
@@ -113,7 +118,7 @@ def _fit(options: Namespace) -> Table:
 
     turns = {"step": lambda: timeit(steps, number=1), "fit": lambda: timeit(fit, number=1)}
     times = alternate(turns, options.rounds)
-    row = {"network": "classic", **against(times["step"] / times["fit"], 0.85), **times}
+    row = {"network": "classic", "ratio": times["step"] / times["fit"], **times}
     return Table("fit", "An epoch of `fit`, shuffled and shifted, against bare steps (s)", [row])
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from cnn import __version__
+from cnn.core import __version__
 from cnn.data.names import printable
 
 COMMANDS = {

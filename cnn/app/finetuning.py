@@ -109,14 +109,17 @@ def fit_head(model: Module, problem: Problem, config: Config) -> None:
     _freeze_before(model, head)
     part = problem.subset(HEAD_SAMPLES)
     part.validation = None
-    epochs = max(5, math.ceil(HEAD_STEPS / math.ceil(len(part.training) / HEAD_BATCH)))
-    balance = bool(config.balance)
-    recipe = Recipe(epochs, HEAD_BATCH, OneCycle(), [], None, None, config.seed, balance)
+    recipe = head_recipe(config, len(part.training))
     loop = Loop(model, AdamW(HEAD_RATE), part, recipe, Team(), progress=False)
     loop.begin(None)
     loop.run()
     for parameter, frozen in was_frozen.items():
         parameter.frozen = frozen
+
+
+def head_recipe(config: Config, samples: int) -> Recipe:
+    epochs = max(5, math.ceil(HEAD_STEPS / math.ceil(samples / HEAD_BATCH)))
+    return Recipe(epochs, HEAD_BATCH, OneCycle(), [], None, None, config.seed, bool(config.balance))
 
 
 def _layers(model: Module) -> list[Node]:

@@ -1,7 +1,7 @@
 """Show the version, kernel set, threads and build flags."""
 
-from cnn import __version__
 from cnn.app.cli import Parser
+from cnn.core import __version__
 from cnn.core.runtime import describe
 
 
