@@ -32,7 +32,7 @@ class Lesson:
     classes: list[Any] | None = None  # what the targets' indices or columns stand for
     known: list[Any] | None = None  # the classes that the model has already
     ignore: Any = None  # the label that counts for nothing
-    untrained: bool = False  # whether the model has had no task yet
+    known_by_index: bool = False  # whether integer labels may stand for those by their places
 
     @property
     def per_pixel(self) -> bool:
@@ -184,6 +184,14 @@ def spoken(measure: str) -> str:
 
 def shown(measure: str, value: float) -> str:
     return f"{value:.2%}" if measure.endswith("accuracy") else f"{value:.4g}"
+
+
+def table_rows(details: dict[str, list[Any]], style: str) -> list[list[str]]:
+    """Of a list of names, and of lists with a number or None for each."""
+    return [
+        [str(name), *("-" if value is None else format(value, style) for value in values)]
+        for name, *values in zip(*details.values(), strict=True)
+    ]
 
 
 def sigmoid(logits: Array) -> Array:

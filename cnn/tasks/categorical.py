@@ -21,10 +21,12 @@ _UNKNOWN = -1
 class Categorical(Task):
     """Encoded targets are indices into `classes`, or floats that give each class's share.
 
-    A network with one output gives the chance of the second of two classes.
+    A network with one output gives the chance of the second of two classes. `indexed` says that
+    the user's integer labels are indices already.
     """
 
     ignore: Any = None
+    indexed: bool = False
 
     @classmethod
     def of_outputs(cls, count: int, classes: Sequence[Any] | None, **options: Any) -> Self:
@@ -52,7 +54,9 @@ class Categorical(Task):
                 f"the model's output has shape {lesson.output_shape} but there are "
                 f"{len(classes)} classes: {remedy}"
             )
-        return cls(classes, None if lesson.ignore == IGNORED else lesson.ignore)
+        named = lesson.classes == classes or _are_words(classes)
+        indexed = named and lesson.targets.dtype.kind in "iu" and not _are_values(lesson, classes)
+        return cls(classes, None if lesson.ignore == IGNORED else lesson.ignore, indexed)
 
     def default_loss(self, output_shape: Shape = (2,)) -> losses.Loss:
         if output_shape[0] == 1:
@@ -61,7 +65,7 @@ class Categorical(Task):
 
     def encoder(self, output_shape: Shape, classes: Sequence[Any] | None = None) -> Encoder:
         own = self.names(max(output_shape[0], 2))
-        classes = own if classes is None and _are_words(own) else classes
+        classes = own if classes is None and (self.indexed or _are_words(own)) else classes
         pixels = output_shape[1:] if math.prod(output_shape[1:]) > 1 else ()
 
         def encode(targets: Array) -> Array:
@@ -83,13 +87,12 @@ class Categorical(Task):
         ignored = (IGNORED if self.ignore is None else self.ignore, None)
         if given is not None and all(type(value) in (int, type(None)) for value in values):
             wrong = [v for v in values if v not in ignored and not 0 <= v < len(given)]
-            if wrong and not all(value in ignored or value in given for value in values):
+            if wrong:
                 raise ValueError(
                     f"label {wrong[0]} is out of range: with {len(given)} classes, labels are "
                     f"indices from 0 to {len(given) - 1}"
                 )
-            if not wrong:
-                values = [given[v] if v is not None and 0 <= v < len(given) else v for v in values]
+            values = [given[v] if v is not None and 0 <= v < len(given) else v for v in values]
         indices = places(values, own)
         indices[[value in ignored for value in values]] = IGNORED
         if _UNKNOWN in indices:
@@ -164,6 +167,12 @@ def _are_words(classes: list[Any]) -> bool:
     return all(isinstance(name, str) and not name.lstrip("-").isdigit() for name in classes)
 
 
+def _are_values(lesson: Lesson, classes: list[Any]) -> bool:
+    """Whether the labels, such as a mask's 0 and 255, are the `classes` and cannot be indices."""
+    only, ignore = lesson.targets.only, lesson.ignore
+    return only(*classes, ignore) and not only(*range(len(classes)), ignore)
+
+
 def _are_shares(shape: Shape, dtype: np.dtype[Any], output_shape: Shape, own: list[Any]) -> bool:
     if output_shape[0] > 1:
         return shape == output_shape
@@ -185,6 +194,7 @@ def _as_shares(targets: Array) -> Array:
 
 def _distinct(labels: Array) -> tuple[list[Any], Array]:
     """Values, and each label's place among them. Small whole numbers need no sorting."""
+    labels = labels.view(np.uint8) if labels.dtype == bool and labels.ndim > 1 else labels
     if labels.dtype.kind in "iu" and 0 <= labels.min() <= labels.max() < 1 << 16:
         counts = np.bincount(labels.reshape(-1).astype(np.intp, copy=False)).tolist()
         return [value if count else None for value, count in enumerate(counts)], labels
@@ -217,7 +227,7 @@ def _find_classes(lesson: Lesson, outputs: int) -> list[Any]:
     are_indices = set(classes) <= set(range(outputs))
     if (
         known
-        and lesson.untrained
+        and lesson.known_by_index
         and _are_words(known)
         and are_indices
         and targets.dtype.kind in "iu"

@@ -20,6 +20,7 @@ from cnn.tasks.base import (
     ratios,
     shaped_encoder,
     sigmoid,
+    table_rows,
 )
 from cnn.tasks.segmentation import dice
 
@@ -84,10 +85,7 @@ class Multilabel(Task):
         return {"classes": self.names(len(counts))} | scores | {"f1": dice(counts)}
 
     def tables(self, records: Records) -> list[Table]:
-        rows = [
-            [str(name), *("-" if value is None else f"{value:.2%}" for value in values)]
-            for name, *values in zip(*self.details(records).values(), strict=True)
-        ]
+        rows = table_rows(self.details(records), ".2%")
         return [("Each label", [["", "precision", "recall", "F1"], *rows])]
 
     def mistake(self, records: Records, position: int) -> dict[str, Any]:

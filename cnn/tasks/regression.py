@@ -10,7 +10,16 @@ import numpy as np
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array
 from cnn.nn import losses
-from cnn.tasks.base import Encoder, Lesson, Records, Table, Task, shaped_encoder, sigmoid
+from cnn.tasks.base import (
+    Encoder,
+    Lesson,
+    Records,
+    Table,
+    Task,
+    shaped_encoder,
+    sigmoid,
+    table_rows,
+)
 from cnn.tasks.survey import Survey
 
 DISTANCES = (losses.MSELoss, losses.L1Loss, losses.SmoothL1Loss)
@@ -112,10 +121,7 @@ class Regression(Task):
         }
 
     def tables(self, records: Records) -> list[Table]:
-        rows = [
-            [str(name), *("-" if value is None else f"{value:.4g}" for value in values)]
-            for name, *values in zip(*self.details(records).values(), strict=True)
-        ]
+        rows = table_rows(self.details(records), ".4g")
         return [("Each target", [["", "mean absolute error", "R²"], *rows])] if rows else []
 
     def mistake(self, records: Records, position: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cnn.core.arrays import Array
-from cnn.tasks.base import Records, Table, mean_of, ratios
+from cnn.tasks.base import Records, Table, mean_of, ratios, table_rows
 from cnn.tasks.categorical import Categorical, hard
 
 
@@ -48,10 +48,7 @@ class Segmentation(Categorical):
         return {"classes": names, "class_iou": _iou(counts), "class_dice": dice(counts)}
 
     def tables(self, records: Records) -> list[Table]:
-        rows = [
-            [str(name), *("-" if value is None else f"{value:.4f}" for value in values)]
-            for name, *values in zip(*self.details(records).values(), strict=True)
-        ]
+        rows = table_rows(self.details(records), ".4f")
         return [("Overlap per class", [["", "IoU", "Dice"], *rows])]
 
     def mistake(self, records: Records, position: int) -> dict[str, Any]:

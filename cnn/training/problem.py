@@ -56,6 +56,8 @@ class Problem:
             share("validation, unless it is data,", validation)
             self._share, validation = float(validation), None  # type: ignore[arg-type]
         given = Given.of(data, labels, model, "images", bool(self._share))
+        if given.classes is not None and classes is not None and list(classes) != given.classes:
+            raise ValueError("the data set names its own classes: leave classes out")
         self.rule = _input_rule(model, given)
         shapes = [array.shape[1:] for array in given.source.specimens]
         self.input_shape: Any = tuple(shapes) if self.rule is None else self.rule.shape
@@ -63,20 +65,7 @@ class Problem:
         self.output_shape, self.ending = ends.ending(model)
         self.targets = given.source.survey()
 
-        classes, task = given.classes if classes is None else classes, task or given.task
-        classes = None if classes is None else plain(list(classes))
-        ignore = _ignored_label(loss, classes, by_value=given.classes is not None)
-        known = model.classes if isinstance(model.classes, list) else None
-        lesson = Lesson(
-            self.targets, self.output_shape, loss, classes, known, ignore, not model.task
-        )
-        kind = choose_task(lesson) if task is None else task_named(task)
-        if model.task not in (None, kind.name):  # its classes meant something else
-            lesson = dataclasses.replace(lesson, known=None)
-        stored: dict[str, Any] = (
-            {"palette": given.palette} if given.palette and task == given.task else {}
-        )
-        self.task: Task = dataclasses.replace(kind.learn(lesson), ending=self.ending, **stored)
+        self.task = self._learn_task(model, loss, given, classes, task or given.task)
         self.given_loss = loss or self.task.default_loss(self.output_shape)
         self.loss = for_encoded_targets(self.given_loss)
         self.loss_is_a_sum = getattr(loss, "reduction", None) == "sum"
@@ -84,15 +73,32 @@ class Problem:
             native = dataclasses.replace(self.rule.picture, mode="native")
             self.rule = dataclasses.replace(self.rule, picture=native)
 
-        self._encode = self.task.encoder(self.output_shape, classes)
+        encode = self.task.encoder(self.output_shape, given.classes)
         self._groups = given.groups
-        self._all = Samples.of(given, self.rule.apply if self.rule else as_batch, self._encode)
+        self._all = Samples.of(given, self.rule.apply if self.rule else as_batch, encode)
         self._labels = self._all.all_labels()
         self.training: Samples = self._all
         self.validation = None if validation is None else self._check_validation(model, validation)
         self.split()
         if self.uneven:
             self.report_balanced_accuracy()
+
+    def _learn_task(
+        self, model: Model, loss: Loss | None, given: Given, classes: Any, name: str | None
+    ) -> Task:
+        classes = given.classes if classes is None else plain(list(classes))
+        ignore = _ignored_label(loss, classes, by_value=given.classes is not None)
+        by_index = model.task is None or model._task_options[1].get("indexed", False)
+        lesson = Lesson(
+            self.targets, self.output_shape, loss, classes, model.classes, ignore, by_index
+        )
+        kind = choose_task(lesson) if name is None else task_named(name)
+        if model.task not in (None, kind.name):  # its classes meant something else
+            lesson = dataclasses.replace(lesson, known=None)
+        task = dataclasses.replace(kind.learn(lesson), ending=self.ending)
+        # A data set's indices are its own affair: its user has files with names or values.
+        own = {"palette": given.palette, "indexed": False} if given.classes else {}
+        return dataclasses.replace(task, **{k: v for k, v in own.items() if hasattr(task, k)})
 
     def report_balanced_accuracy(self) -> None:
         self.task = dataclasses.replace(self.task, uneven=True)  # type: ignore[call-arg]
@@ -103,9 +109,8 @@ class Problem:
     def _check_validation(self, model: Model, data: Any) -> Samples:
         is_pair = isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[1])
         images, labels = data if is_pair else (data, None)
-        given, encode = Given.of(images, labels, model, "validation"), self._encode
-        if given.classes is not None:
-            encode = self.task.encoder(self.output_shape, plain(list(given.classes)))
+        given = Given.of(images, labels, model, "validation")
+        encode = self.task.encoder(self.output_shape, given.classes)
         samples = Samples.of(given, seen_by(self.rule, given, "validation"), encode)
         for inputs, targets in samples.blocks():  # so that a fault shows now, not after an epoch
             if not np.isfinite(targets).all():
@@ -182,7 +187,7 @@ def seen_by(rule: InputRule | None, given: Given, name: str) -> Any:
 
 
 def _is_item(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) > 1 and np.ndim(value[0]) > 1
+    return isinstance(value, tuple | list) and len(value) in (2, 3) and np.ndim(value[0]) > 1
 
 
 def _input_rule(model: Model, given: Given) -> InputRule | None:

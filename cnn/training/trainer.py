@@ -45,7 +45,6 @@ class Trainer:
         self.model, self.optimizer, self.loss = model, optimizer, loss
         self.epochs_done = 0
         self.history: History | None = None
-        self._classes: Sequence[Any] | None = None  # what the latest fit's labels were indices into
         self._default_loss = None if given else loss
         self._stepper: Stepper | None = None
 
@@ -151,7 +150,6 @@ class Trainer:
             callbacks=[functools.partial(callback, self) for callback in callbacks],
             metrics=metrics, first_epoch=self.epochs_done,
         )  # fmt: skip
-        self._classes = None if classes is None else list(classes)
         if loss is None:
             self.loss = self._default_loss = problem.loss
         with contextlib.ExitStack() as stack:
@@ -169,11 +167,7 @@ class Trainer:
         classes: Sequence[Any] | None = None,
         metrics: Metrics = (),
     ) -> Evaluation:
-        """The task's measures and the loss, on data in any form that `fit` takes.
-
-        Arrays of labels are read as the latest `fit` read its own, unless `classes` is given.
-        """
-        classes = self._classes if classes is None and not hasattr(images, "rule") else classes
+        """The task's measures and the loss, on data in any form that `fit` takes."""
         if self.loss is self._default_loss and self.model.task is not None:
             shape = ends.ending(self.model)[0]
             self.loss = self._default_loss = self.model.get_task().default_loss(shape)

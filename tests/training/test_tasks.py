@@ -7,7 +7,7 @@ from sklearn import metrics
 from support.training import discs, fitted, pixel_model
 
 import cnn
-from cnn.data.augment import RandomCrop
+from cnn.data import rows
 from cnn.tasks.base import sigmoid
 
 RNG = np.random.default_rng(0)
@@ -107,7 +107,11 @@ def test_several_labels_can_all_be_certain(last, loss, tmp_path):
     ],
 )
 def test_masks_come_back_in_the_users_values_and_move_with_flips(outputs, loss, masks, tmp_path):
-    options = {"loss": loss, "augment": [cnn.Flip(), cnn.Shift(3), RandomCrop(12)], "batch_size": 4}
+    options = {
+        "loss": loss,
+        "augment": [cnn.Flip(), cnn.Shift(3), cnn.RandomCrop(12)],
+        "batch_size": 4,
+    }
     trainer = fitted(pixel_model(outputs), IMAGES, masks, validation=0.2, **options)
     model, truth = reloaded(trainer.model, tmp_path), masks.reshape(MASKS.shape)
     predicted, result = model.predict(IMAGES), trainer.evaluate(IMAGES, masks)
@@ -240,4 +244,17 @@ def test_indices_mean_the_same_to_fit_and_to_evaluate():
     for trainer in (fitted(named, X, y), fitted(linear(3), X, y, classes=[1, 2, 3])):
         right = trainer.model.predict(X) == np.array(trainer.model.classes)[y]
         assert trainer.evaluate(X[y > 0], y[y > 0]).accuracy == right[y > 0].mean() > 0.9
-    assert named.classes == [*"cab"]
+    assert fitted(named, X, y, epochs=1).model.classes == [*"cab"]
+    assert fitted(fitted(linear(3), X, np.array([*"cab"])[y]).model, X, y).model.classes == [
+        0,
+        1,
+        2,
+    ]
+
+
+def test_masks_that_hold_the_given_classes_are_read_so_in_every_block(monkeypatch):
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 1)
+    images, masks = IMAGES.copy(), MASKS + 1
+    images[0], masks[0] = 50, 1  # on its own, this could be an index
+    trainer = fitted(pixel_model(2), images, masks, classes=[1, 2], batch_size=4)
+    assert trainer.evaluate(images[:1], masks[:1]).accuracy == 1
