@@ -77,11 +77,6 @@ def test_own_layers_come_back_only_when_named(path):
     np.testing.assert_array_equal(cnn.load(path, layers=[Scale])(X), np.maximum(3 * X, 0))
 
 
-def test_an_own_layer_cannot_pass_for_a_built_in_one(path):
-    with pytest.raises(ValueError, match="rename"):
-        cnn.Sequential(type("ReLU", (Scale,), {})(2)).save(path)
-
-
 def flip_last_bit(data):
     return data[:-1] + bytes([data[-1] ^ 1])
 

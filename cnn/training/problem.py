@@ -78,7 +78,9 @@ class Problem:
         self._all = Samples.of(given, self.rule.apply if self.rule else as_batch, encode)
         self._labels = self._all.all_labels()
         self.training: Samples = self._all
-        self.validation = None if validation is None else self._check_validation(model, validation)
+        self.validation = (
+            None if validation is None else self._check_validation(model, validation, given.classes)
+        )
         self.split()
         if self.uneven:
             self.report_balanced_accuracy()
@@ -97,7 +99,7 @@ class Problem:
             lesson = dataclasses.replace(lesson, known=None)
         task = dataclasses.replace(kind.learn(lesson), ending=self.ending)
         # A data set's indices are its own affair: its user has files with names or values.
-        own = {"palette": given.palette, "indexed": False} if given.classes else {}
+        own: dict[str, Any] = {"palette": given.palette, "indexed": False} if given.classes else {}
         return dataclasses.replace(task, **{k: v for k, v in own.items() if hasattr(task, k)})
 
     def report_balanced_accuracy(self) -> None:
@@ -106,11 +108,11 @@ class Problem:
     def for_loss(self, encoded: Array) -> Array:
         return self.task.for_loss(encoded, self.loss, self.output_shape)
 
-    def _check_validation(self, model: Model, data: Any) -> Samples:
+    def _check_validation(self, model: Model, data: Any, classes: Any) -> Samples:
         is_pair = isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[1])
         images, labels = data if is_pair else (data, None)
         given = Given.of(images, labels, model, "validation")
-        encode = self.task.encoder(self.output_shape, given.classes)
+        encode = self.task.encoder(self.output_shape, given.classes or classes)
         samples = Samples.of(given, seen_by(self.rule, given, "validation"), encode)
         for inputs, targets in samples.blocks():  # so that a fault shows now, not after an epoch
             if not np.isfinite(targets).all():
