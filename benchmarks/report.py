@@ -58,10 +58,6 @@ def cell(column: str, value: Any) -> str:
     return np.format_float_positional(value, 3, fractional=False, trim="-")
 
 
-def against(ratio: float, target: float) -> Row:
-    return {"ratio": ratio}
-
-
 def against_peers(times: dict[str, float]) -> Row:
     """Everyone's milliseconds, and how many times as fast as the fastest peer cnn is."""
     fastest = min((name for name in times if name != "cnn"), key=times.__getitem__)
@@ -140,6 +136,7 @@ def draw_chart(path: Path, tables: list[Table]) -> None:
     for index, table in enumerate(panels, 1):
         axes = figure.add_subplot(lines, 3, index)
         for row in table.rows:
+            name: Any
             name, ratio = table.key(row), row["ratio"]
             axes.barh(name, ratio - 1, 0.6, left=1, color="#2b6cb0" if ratio >= 1 else "#c53030")
             axes.text(1.08 * max(ratio, 1), name, cell("ratio", ratio), va="center")

@@ -82,6 +82,7 @@ FOLLOWED = {
     "counting batch norm": lambda self, x: self.norm_act(x),
     "constant first": lambda self, x: torch.arange(8.0) - x / torch.tensor(2),
     "sizes": lambda self, x: F.avg_pool2d(x, x.size()[2:]).view(x.size(0), -1) / x.shape[2],
+    "sizes in torch": lambda self, x: torch.div(torch.reshape(x, (x.size(0), 4, -1)), x.size(2)),
     "types": lambda self, x: x.to(x.device, x.dtype).float().contiguous().type(torch.float32),
     "synonyms": lambda self, x: torch.concatenate([x, x.mean(axis=1, keepdims=True)], axis=1),
     "alpha": lambda self, x: torch.add(x, x.square(), alpha=3).add_(x, alpha=2),
@@ -89,6 +90,7 @@ FOLLOWED = {
     "repeat": lambda self, x: x.repeat(1, 2, 1, 1).repeat_interleave(2, dim=-1),
     "movedim": lambda self, x: x.movedim(1, -1).swapaxes(1, 2),
     "filled": lambda self, x: torch.cat([x, torch.ones_like(x), x.new_zeros(x.shape)], 1),
+    "zeros": lambda self, x: torch.cat([x, torch.zeros(x.size(0), 2, *x.shape[2:])], 1),
     "activations": lambda self, x: F.glu(F.selu(x) + F.softsign(x) + F.logsigmoid(x), 1),
     "moments": lambda self, x: torch.mul(*torch.var_mean(x, (2, 3), unbiased=False)),
     "limits": lambda self, x: (x.clamp_max(0.5).abs() + 1).reciprocal() + x.data,
@@ -103,8 +105,7 @@ def test_a_form_is_followed(name):
     model = cnn.from_torch(module, SHAPE)
     assert_same_training(model, module)
     wider = torch.from_numpy(X).repeat(1, 1, 2, 1)
-    if name != "sizes":
-        np.testing.assert_allclose(model(wider.numpy()), module.eval()(wider).detach(), 1e-4, 1e-5)
+    np.testing.assert_allclose(model(wider.numpy()), module.eval()(wider).detach(), 1e-4, 1e-5)
 
 
 class Reverse(torch.autograd.Function):
@@ -130,9 +131,11 @@ REFUSED = {
     "div is not supported with": lambda self, x: torch.div(x, 2, rounding_mode="floor"),
     "'bicubic'": lambda self, x: F.interpolate(x, scale_factor=2, mode="bicubic"),
     "branch on a tensor's values": lambda self, x: x if x[:, 0, 0, 0] > 0 else -x,
+    "whole number": lambda self, x: torch.max(x, torch.tensor(1)),
     "mix the samples": lambda self, x: x - x.mean(0),
     "cannot become float16": lambda self, x: x.to(torch.float16),
     "draws random numbers": lambda self, x: x + torch.randn(8),
+    "torch.rand is not": lambda self, x: x * torch.rand((x.shape[0], 1, 1, 1)).floor(),
     "Block draws random numbers": lambda self, x: x if random.random() < 0.5 else -x,
     "Reverse has a backward of its own": lambda self, x: Reverse.apply(x),
     "changes a buffer in place": counting,
@@ -251,6 +254,15 @@ def test_a_size_that_the_module_fixes_is_refused_at_other_sizes():
     assert model(X[:, :, :5]).min() == 0
     with pytest.raises(ValueError, match="recorded for samples of shape"):
         model(X[:, :, :4])
+
+
+def test_a_constant_made_from_a_size_fixes_that_size_alone():
+    module = Net(lambda self, x: x + torch.linspace(0, 1, x.size(3)) * x.size(3))
+    model = cnn.from_torch(module, SHAPE)
+    lower = X[:, :, :3]
+    np.testing.assert_allclose(model(lower), module(torch.tensor(lower)).detach(), 1e-4, 1e-5)
+    with pytest.raises(ValueError, match="recorded for samples of shape"):
+        model(X[..., :1])
 
 
 def test_the_result_is_a_model_like_any_other():

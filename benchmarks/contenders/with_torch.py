@@ -13,7 +13,7 @@ from benchmarks.networks import Imported, Layer
 torch.set_flush_denormal(True)  # as cnn and JAX do; its threads start later and inherit it
 
 
-class Residual(nn.Module):
+class Residual(nn.Module):  # type: ignore[misc]
     def __init__(self, body: nn.Module, shortcut: nn.Module | None = None) -> None:
         super().__init__()
         self.body, self.shortcut = body, shortcut or nn.Identity()

@@ -4,42 +4,19 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 
 from cnn.core.parameter import Parameter
-from cnn.graph.symbol import BATCH
 from cnn.graph.tensor import Tensor
 from cnn.graph.trace import TraceError
-from cnn.nn.functions import activation, resizing, tensors, weighted, windows
+from cnn.nn.functions import activation, creation, resizing, tensors, weighted, windows
 
 counted: ContextVar[Parameter | None] = ContextVar("counted", default=None)
 
 
-def _filled(value: float) -> Callable[..., Tensor]:
-    def new(like: Tensor, *sizes: Any, device: Any = None) -> Tensor:
-        sizes = sizes[0] if sizes and isinstance(sizes[0], tuple) else sizes or like.shape
-        rank = len(sizes) - (sizes[0] is BATCH)
-        return Tensor.of(np.full((1,) * rank, value, np.float32)).expand(sizes).clone()
-
-    return new
-
-
 def _bernoulli(x: Tensor, p: float = 0.5) -> Tensor:
     """As in hand-written stochastic depth, which fills a tensor of shape (N, 1, 1, 1)."""
-    return x.overwrite(activation.dropout(_filled(1)(x), 1 - p) * p)
-
-
-def _repeat(x: Tensor, *counts: Any) -> Tensor:
-    counts = counts[0] if isinstance(counts[0], tuple) else counts
-    if len(counts) != x.ndim:
-        raise TypeError("it needs a count for each axis")
-    for dim, count in enumerate(counts):
-        if count is BATCH:
-            x = x.expand(BATCH, *x.shape[1:])
-        elif count != 1:
-            x = tensors.cat([x] * int(count), dim)
-    return x.clone()
+    return x.overwrite(activation.dropout(creation.ones_like(x), 1 - p) * p)
 
 
 def _repeat_interleave(input: Tensor, repeats: int, dim: int) -> Tensor:
@@ -59,11 +36,6 @@ def _matmul(input: Tensor, other: Any) -> Any:
     if min(input.ndim, other.ndim) < 3 or (other.shape[-1] != 1 and input.shape[-2] != 1):
         raise TraceError("a product of matrices is not supported, other than through a Linear")
     return (input.unsqueeze(-1) * other.unsqueeze(-3)).sum(-2)
-
-
-def _glu(input: Tensor, dim: int = -1) -> Any:
-    value, gate = input.chunk(2, dim)
-    return value * gate.sigmoid()
 
 
 def _selu(input: Tensor, inplace: bool = False) -> Any:
@@ -114,19 +86,14 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "__iadd__": _add_in_place,
     "addcmul": lambda input, first, second, value=1: _add(input, first * second, alpha=value),
     "bernoulli_": _bernoulli,
-    "clamp_max": lambda input, max: input.clamp(max=max),
     "cpu": lambda input: input,
     "matmul": _matmul,
     "__matmul__": _matmul,
     "bmm": _matmul,
     "movedim": _movedim,
     "multiply": Tensor.mul,
-    "new_empty": _filled(0),
-    "new_ones": _filled(1),
-    "new_zeros": _filled(0),
-    "ones_like": _filled(1),
-    "reciprocal": lambda input: 1 / input,
-    "repeat": _repeat,
+    "new_empty": lambda input, *size: input.new_zeros(*size).clone(),
+    "ones_like": creation.ones_like,
     "repeat_interleave": _repeat_interleave,
     "swapaxes": Tensor.transpose,
     "type": Tensor.to,
@@ -134,7 +101,7 @@ COMPOSED: dict[str, Callable[..., Any]] = {
         input.var(dim, unbiased, keepdim, **named),
         input.mean(dim, keepdim),
     ),
-    "zeros_like": _filled(0),
+    "zeros_like": creation.zeros_like,
 }
 _PLUMBING = {*dir(object), "__array_ufunc__", "__array_function__", "__getattr__"}
 _COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
@@ -146,13 +113,12 @@ _SHARED = {
 
 METHODS = {name: function for name, function in _SHARED.items() if hasattr(torch.Tensor, name)}
 
-_FUNCTIONAL = {
+_FUNCTIONAL: dict[str, Any] = {
     name: getattr(module, name)
     for module in (activation, resizing, weighted, windows)
     for name in module.__all__
 } | {
     "batch_norm": _batch_norm,
-    "glu": _glu,
     "logsigmoid": lambda input: -activation.softplus(-input),
     "selu": _selu,
     "softsign": lambda input: input / (1 + input.abs()),
@@ -170,8 +136,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     for space, functions in (
         (torch.Tensor, {name: _from_arrays(method) for name, method in METHODS.items()}),
         (torch, {name: _from_arrays(method) for name, method in _SHARED.items()}),
-        (torch, dict.fromkeys(("cat", "concat", "concatenate"), tensors.cat)),
-        (torch, {"stack": tensors.stack}),
+        (torch, {name: getattr(tensors, name) for name in tensors.__all__ if name != "add"}),
+        (torch, {"zeros": creation.zeros, "ones": creation.ones}),  # of the batch's size
         (torch.nn.functional, _FUNCTIONAL),
     )
     for name, function in functions.items()

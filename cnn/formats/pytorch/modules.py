@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import random
 import traceback
 from collections.abc import Callable
@@ -154,8 +155,8 @@ def _follow(holder: Layer, forward: Callable[..., Any], /, *arguments: Any, **na
 
 def _random_states() -> tuple[Any, ...]:
     """A draw from any of these would be recorded as a constant."""
-    _, keys, *rest = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), bytes(keys), rest
+    numpy = pickle.dumps(np.random.get_state())
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy
 
 
 def _outside_pytorch(steps: TracebackType | None) -> TracebackType | None:

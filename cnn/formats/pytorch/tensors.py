@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from cnn.core.parameter import Parameter
+from cnn.core.size import Size
 from cnn.formats.pytorch.functions import FUNCTIONS, METHODS
+from cnn.graph.symbol import BatchSize
 from cnn.graph.tensor import Tensor
-from cnn.graph.trace import TraceError
+from cnn.graph.trace import TraceError, active
 
 # Questions that the empty tensor underneath answers rightly.
 DESCRIPTIONS = (
     "device", "dtype", "is_contiguous", "is_cpu", "is_cuda", "is_floating_point", "is_meta",
     "is_nested", "is_sparse", "layout", "requires_grad", "requires_grad_",
 )  # fmt: skip
-SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+OURS_ALREADY = ("None", "torch.float32", "cpu")
 
 
 class StandIn(torch.Tensor):
@@ -40,6 +42,8 @@ class StandIn(torch.Tensor):
                 return function(*arguments, **keywords or {})
         if function not in FUNCTIONS:
             raise TraceError(f"{torch.overrides.resolve_name(function) or name} is not supported")
+        if name.startswith(("avg_pool", "conv", "reshape")):
+            _forget_parsing([*arguments, *(keywords or {}).values()])
         return apply(name, FUNCTIONS[function], *arguments, **keywords or {})
 
     @classmethod
@@ -71,17 +75,43 @@ for _name, _function in METHODS.items():
     setattr(StandIn, _name, _method(_name, _function))
 
 
+def _forget_parsing(arguments: list[Any]) -> None:
+    """The parser reads the first number of each list only to check its type. That is no guard."""
+    guards = active().guards
+    for argument in reversed(arguments):
+        first = argument[0] if isinstance(argument, list | tuple) and argument else argument
+        if guards and guards[-1] is first:
+            guards.pop()
+
+
+def _with_fixed_sizes(function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+    """For calls such as `torch.arange(width)`, whose result is a constant of that size."""
+
+    def fixed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(fixed, value))
+        return value.fixed() if isinstance(value, Size) else value
+
+    if StandIn in types or BatchSize in types:
+        return NotImplemented
+    return function(*fixed(arguments), **{k: fixed(v) for k, v in (keywords or {}).items()})
+
+
+# With this method, PyTorch's functions accept a traced size wherever they take a number.
+Size.__torch_function__ = staticmethod(_with_fixed_sizes)  # type: ignore[attr-defined]
+BatchSize.__torch_function__ = StandIn.__torch_function__  # type: ignore[attr-defined]
+
+
 def apply(name: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """Calls a function of ours with PyTorch's arguments, and gives the result in PyTorch's form."""
     named = {
-        SYNONYMS.get(key, key): ours(value)
+        key: ours(value)
         for key, value in keywords.items()
         if key not in ("_stacklevel", "memory_format", "non_blocking")
-        and not (key in ("dtype", "out") and (value is None or value is torch.float32))
+        and not (key in ("dtype", "device", "out") and str(value) in OURS_ALREADY)
     }
     given = ours(arguments)
-    changed = given[0] if given and isinstance(given[0], Tensor) else None
-    before = changed.node if changed is not None else None
+    before = given[0].node if given and isinstance(given[0], Tensor) else None
     try:
         result = function(*given, **named)
     except TypeError as error:
@@ -89,7 +119,7 @@ def apply(name: str, function: Callable[..., Any], /, *arguments: Any, **keyword
     if not torch.is_grad_enabled():
         _refuse_own_backward()
         # PyTorch would pass the gradient through such a change as if it had not been made.
-        if before and result is changed and result.node is not before and before.op != "detach":
+        if before and before.op != "detach" and result is given[0] and result.node is not before:
             raise TraceError(f"{name} changes a tensor in place under no_grad")
     return theirs(result)
 
@@ -107,7 +137,8 @@ def ours(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         if value.requires_grad:
             raise TraceError("a tensor that needs a gradient is not a parameter of the module")
-        return value.float().numpy(force=True) if value.ndim else value.item()
+        # Never an int, which `max` would take for an axis.
+        return value.float().numpy(force=True) if value.ndim else float(value)
     if isinstance(value, list | tuple):
         return tuple(map(ours, value))
     if isinstance(value, torch.dtype | torch.device):

@@ -1,6 +1,6 @@
 """What the pretrained families share. Their attributes are named as timm's weights are."""
 
-from cnn import nn
+import cnn.nn as nn
 from cnn.models.module import Module
 
 
@@ -12,7 +12,7 @@ class Classifier(Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.normalize = nn.Identity()  # published weights bring their own scaling
+        self.normalize: nn.Layer = nn.Identity()  # published weights bring their own scaling
 
 
 def convolution(

@@ -4,10 +4,10 @@ MobileNetV2: Sandler et al., 2018. MobileNetV3: Howard et al., 2019. EfficientNe
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cnn import functional as F
-from cnn import nn
+import cnn.functional as F
+import cnn.nn as nn
 from cnn.graph.tensor import Tensor
 from cnn.models.module import Module
 from cnn.models.pretrained.classifier import Classifier, convolution
@@ -24,7 +24,7 @@ class SqueezeExcite(Module):
         self.conv_reduce, self.act = nn.Conv2d(channels, squeezed, 1), act
         self.conv_expand, self.gate = nn.Conv2d(squeezed, channels, 1), gate
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         squeezed = self.act(self.conv_reduce(x.mean((2, 3), keepdim=True)))
         return x * self.gate(self.conv_expand(squeezed))
 
@@ -58,7 +58,7 @@ class Separable(Module):
         self.bn2 = nn.BatchNorm2d(stage.outputs)
         self.act, self.residual = stage.act, stride == 1 and inputs == stage.outputs
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         y = self.bn2(self.conv_pw(self.se(self.act(self.bn1(self.conv_dw(x))))))
         return y + x if self.residual else y
 
@@ -75,7 +75,7 @@ class InvertedResidual(Module):
         self.bn3 = nn.BatchNorm2d(stage.outputs)
         self.act, self.residual = stage.act, stride == 1 and inputs == stage.outputs
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         y = self.act(self.bn1(self.conv_pw(x)))
         y = self.se(self.act(self.bn2(self.conv_dw(y))))
         y = self.bn3(self.conv_pwl(y))
@@ -107,7 +107,7 @@ class EfficientNet(Classifier):
         self.global_pool = Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         self.classifier = nn.Linear(1280, classes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         x = self.blocks(self.act(self.bn1(self.conv_stem(self.normalize(x)))))
         return self.classifier(self.global_pool(self.act(self.bn2(self.conv_head(x)))))
 
@@ -117,7 +117,7 @@ class Expansion(Module):
         super().__init__()
         self.conv, self.bn1 = convolution(inputs, outputs, 1), nn.BatchNorm2d(outputs)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         return F.hardswish(self.bn1(self.conv(x)))
 
 
@@ -134,7 +134,7 @@ class MobileNetV3(Classifier):
         self.conv_head, self.flatten = nn.Conv2d(6 * last, features, 1), nn.Flatten()
         self.classifier = nn.Linear(features, classes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         x = self.blocks(F.hardswish(self.bn1(self.conv_stem(self.normalize(x)))))
         x = F.hardswish(self.conv_head(x.mean((2, 3), keepdim=True)))
         return self.classifier(self.flatten(x))

@@ -1,9 +1,10 @@
 """ResNet: He et al., "Deep Residual Learning for Image Recognition", 2015."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from cnn import functional as F
-from cnn import nn
+import cnn.functional as F
+import cnn.nn as nn
 from cnn.graph.tensor import Tensor
 from cnn.models.module import Module
 from cnn.models.pretrained.classifier import Classifier, convolution
@@ -25,7 +26,7 @@ class BasicBlock(Module):
         self.conv2, self.bn2 = convolution(width, width, 3), nn.BatchNorm2d(width)
         self.downsample = _shortcut(inputs, width, stride)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         y = F.relu(self.bn1(self.conv1(x)))
         return F.relu(self.bn2(self.conv2(y)) + self.downsample(x))
 
@@ -41,7 +42,7 @@ class Bottleneck(Module):
         self.conv3, self.bn3 = convolution(width, outputs, 1), nn.BatchNorm2d(outputs)
         self.downsample = _shortcut(inputs, outputs, stride)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         y = F.relu(self.bn1(self.conv1(x)))
         y = F.relu(self.bn2(self.conv2(y)))
         return F.relu(self.bn3(self.conv3(y)) + self.downsample(x))
@@ -65,7 +66,7 @@ class ResNet(Classifier):
         self.global_pool = Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         self.fc = nn.Linear(channels, classes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         x = F.relu(self.bn1(self.conv1(self.normalize(x))))
         x = self.layer4(self.layer3(self.layer2(self.layer1(F.max_pool2d(x, 3, 2, 1)))))
         return self.fc(self.global_pool(x))
