@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from support.interop import assert_close, batch, torch_residual
+from support.networks import NETWORKS, main_output, network, randomised
+from support.onnx_files import assert_same, runtime, without_metadata
 
 import cnn
 
 torch = pytest.importorskip("torch")
-onnx = pytest.importorskip("onnx")
 nn, functional = torch.nn, torch.nn.functional
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters' own deprecations
@@ -30,8 +31,8 @@ def norm(kind, size, **options):
     return layer
 
 
-def network():
-    """Every supported form at once, since an export by dynamo takes seconds."""
+def chain():
+    """Many forms at once, since an export by dynamo takes seconds."""
     torch.manual_seed(0)
     mean, std = torch.rand(2, 3, 1, 1) + 0.5
     inner = torch_residual(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.ReLU6()))
@@ -79,33 +80,41 @@ def network():
     ).eval()
 
 
-def export(module, path, size, *, dynamo, free=False, **options):
+def export(module, path, size, shape=SHAPE, *, dynamo, free=(), **options):
+    """`free` are the axes whose sizes are left free."""
     if dynamo:
         pytest.importorskip("onnxscript")
-        options["dynamic_shapes"] = ({0: "batch"},) if free else None
+        options["dynamic_shapes"] = (dict.fromkeys(free, torch.export.Dim.AUTO),) if free else None
     elif free:
-        options |= {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-    example = (torch.from_numpy(batch(size, SHAPE)),)
+        options |= {"input_names": ["x"], "dynamic_axes": {"x": {i: f"n{i}" for i in free}}}
+    example = (torch.from_numpy(batch(size, shape)),)
     torch.onnx.export(module, example, path, dynamo=dynamo, verbose=False, **options)
     return path
+
+
+def in_pytorch(module):
+    def run(x):
+        found = main_output(module(torch.from_numpy(x)))
+        return [y.detach() for y in (found if type(found) is tuple else [found])]
+
+    return run
 
 
 @pytest.mark.parametrize(
     ("size", "options"),
     [
         (1, {"dynamo": True}),
-        (2, {"dynamo": True, "free": True, "opset_version": 18}),
-        (2, {"dynamo": True, "free": True, "optimize": False}),
+        (2, {"dynamo": True, "free": [0], "optimize": False, "opset_version": 18}),
         (1, {"dynamo": False}),
         (3, {"dynamo": False, "opset_version": 9}),
-        (1, {"dynamo": False, "free": True, "opset_version": 11}),
-        (2, {"dynamo": False, "free": True, "opset_version": 17, "do_constant_folding": False}),
-        (1, {"dynamo": False, "free": True, "keep_initializers_as_inputs": True}),
+        (1, {"dynamo": False, "free": [0], "opset_version": 11}),
+        (2, {"dynamo": False, "free": [0], "opset_version": 17, "do_constant_folding": False}),
+        (1, {"dynamo": False, "free": [0], "keep_initializers_as_inputs": True}),
     ],
     ids=str,
 )
-def test_a_network_runs_at_any_batch_size_and_fine_tunes(size, options, tmp_path):
-    module = network()
+def test_a_chain_runs_at_any_batch_size_and_fine_tunes(size, options, tmp_path):
+    module = chain()
     if options.get("opset_version") == 9:  # which has no ceil_mode
         module[6].ceil_mode = module[14].ceil_mode = False
     model = cnn.load(export(module, tmp_path / "net.onnx", size, **options))
@@ -125,29 +134,83 @@ def test_a_network_runs_at_any_batch_size_and_fine_tunes(size, options, tmp_path
     assert_close(cnn.load(tmp_path / "tuned.safetensors")(x), model(x))
 
 
+# dynamo takes seconds for each. The others have no operator that these and `Unusual` lack.
+BY_DYNAMO = ["convnext", "unet_transposed", "audio"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamo"),
+    [(name, False) for name in NETWORKS if name != "vgg"]  # whose pool only dynamo can write
+    + [(name, True) for name in BY_DYNAMO],
+)
+def test_a_well_known_network_comes_in_and_goes_out_with_free_sizes(name, dynamo, tmp_path):
+    module, shape = network(name)
+    free = [0] if name == "dcgan" else [0, *range(2, len(shape) + 1)]
+    model = cnn.load(export(module, tmp_path / "in.onnx", 2, shape, dynamo=dynamo, free=free))
+    cnn.onnx.export(model, tmp_path / "out.onnx")
+    x = batch(3, (shape[0], *(size + 7 * (len(free) > 1) for size in shape[1:])))
+    assert_same(model, in_pytorch(module), x)
+    assert_same(model, runtime(tmp_path / "out.onnx"), x)
+
+
+@pytest.mark.parametrize("name", ["vgg", "shufflenet", "lraspp", "convnext", "unet_corners"])
+def test_a_converted_network_goes_out_and_its_graph_comes_in(name, tmp_path):
+    module, shape = network(name)
+    cnn.onnx.export(cnn.from_torch(module, shape), path := tmp_path / "out.onnx")
+    x = batch(2, shape)
+    assert_close(runtime(path)(x)[0], in_pytorch(module)(x)[0])
+    assert_same(cnn.onnx.load(without_metadata(path), shape), runtime(path), x)
+
+
+class Unusual(nn.Module):
+    def __init__(self, uneven):
+        super().__init__()
+        self.linear, self.uneven = nn.Linear(4, 3), uneven
+        self.layers = nn.ModuleList(
+            [nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True), nn.PReLU(4), nn.PixelShuffle(2)]
+        )
+        self.layers += [nn.ELU(), nn.Mish(), nn.Hardswish(), nn.Hardtanh(), nn.LogSoftmax(1)]
+        self.layers += [nn.ReflectionPad2d(1), nn.ReplicationPad2d((1, 0, 2, 1))]
+
+    def forward(self, x):
+        pooled = functional.adaptive_avg_pool2d(x, 1)
+        found = [self.linear(pooled.squeeze()).unsqueeze(0), pooled.squeeze(-1).squeeze(-1)]
+        found += [layer(x) for layer in self.layers]
+        found += [functional.adaptive_avg_pool2d(x, size) for size in self.uneven]
+        first, second = x.chunk(2, 1)
+        found += [
+            first * second,
+            functional.normalize(x),
+            x[:, [2, 0]],
+            x[:, :1].repeat(1, 3, 1, 1),
+        ]
+        return (*found, x * pooled.expand_as(x), functional.pixel_unshuffle(x[:, :, :6], 2))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_squeezes_of_one_sample_uneven_pools_and_rarer_layers(dynamo, tmp_path):
+    module = randomised(Unusual([(6, 4), (3, 7), (14, 5), (5, 3)] * dynamo)).eval()
+    model = cnn.load(export(module, tmp_path / "net.onnx", 1, (4, 7, 10), dynamo=dynamo))
+    x = batch(3, (4, 7, 10))
+    alone = [in_pytorch(module)(sample[None]) for sample in x]
+    assert_same(model, lambda _: map(np.concatenate, zip(*alone, strict=True)), x)
+    pools = [one.output_size for one in model.modules() if type(one) is cnn.AdaptiveAvgPool2d]
+    assert pools == [(1, 1), *module.uneven]
+
+
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.ELU(), "Elu node '/1/Elu': this operator is not supported"),
-        (nn.LogSoftmax(1), "LogSoftmax .* export the logits"),
-        (nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), "Pad .* mode=reflect"),
-        (nn.Hardtanh(), "Clip .* min=-1.0, max=1.0"),
-        (nn.Softmax(2), "Softmax .* axis=2"),
-        (Apply(lambda x: torch.cat([x, x], 1)), "Concat"),
-        (Apply(lambda x: x * x.mean((2, 3), keepdim=True).sigmoid()), "Mul"),
-        (Apply(lambda x: x * (1.702 * x).sigmoid()), "Mul"),  # near GELU, but not GELU
+        (Apply(torch.sin), "Sin node '/1/Sin': this operator is not supported"),
+        (nn.Upsample(scale_factor=2, mode="bicubic"), "Resize .* mode=cubic"),
         (Apply(lambda x: x / x.size(0)), "batch size"),
-        (Apply(lambda x: x.view(-1, 4)), r"Reshape .* shape=\[-1, 4\]"),
-        (Apply(lambda x: x[:, 1:]), "Slice .* axis 1"),
-        (Apply(lambda x: x[:2]), "Slice .* axis 0"),
-        (Apply(lambda x: x.mean(1)), r"ReduceMean .* axes=\[1\]"),
-        (Apply(lambda x: (x, x.relu())), "2 outputs"),
-        (Apply(lambda x: ((y := x.relu()).tanh() + x) + y), "Add .* skip connections that cross"),
+        (Apply(lambda x: x.view(-1, 4)), "must have the batch first"),
+        (Apply(lambda x: x - x.mean(0)), "ReduceMean .* would mix the samples"),
     ],
 )
 def test_what_no_layer_does_is_refused_by_name(module, message, tmp_path):
     whole = nn.Sequential(nn.Conv2d(3, 4, 3), module).eval()
-    path = export(whole, tmp_path / "net.onnx", 2, dynamo=False, free=True)
+    path = export(whole, tmp_path / "net.onnx", 2, dynamo=False, free=[0])
     with pytest.raises(ValueError, match=f"net.onnx: .*{message}"):
         cnn.load(path)
 

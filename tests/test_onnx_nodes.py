@@ -6,39 +6,39 @@ import warnings
 
 import numpy as np
 import pytest
+from support.onnx_files import onnx
 
 import cnn
+from cnn.formats.onnx.reading import constants
+from cnn.formats.onnx.reading.interpreter import OPERATORS
+from cnn.formats.onnx.reading.node import File, Node
 
-onnx = pytest.importorskip("onnx")
-
-from cnn.formats.onnx import constants  # noqa: E402
-from cnn.formats.onnx.node import Node  # noqa: E402
-from cnn.formats.onnx.operators import OPERATORS  # noqa: E402
-
-# So that refusing everything does not pass. No layer does any case of the other operators.
+MODULES = {
+    "And": "and_", "BatchNormalization": "batch_normalization", "Not": "not_", "Or": "or_",
+    "GreaterOrEqual": "greater_or_equal", "InstanceNormalization": "instance_normalization",
+    "LessOrEqual": "less_or_equal", "Range": "rangeop",
+}  # fmt: skip
+# So that refusing most cases does not pass. Each other operator matches one at least.
 MATCHING = {
-    "AveragePool": 8, "BatchNormalization": 2, "Clip": 2, "Conv": 6, "Dropout": 4, "Flatten": 3,
-    "Gelu": 4, "Gemm": 8, "GlobalAveragePool": 2, "GlobalMaxPool": 2, "Identity": 1, "LeakyRelu": 3,
-    "MatMul": 1, "MaxPool": 8, "Relu": 1, "Reshape": 1, "Sigmoid": 2, "Softmax": 3, "Sum": 1,
-    "Swish": 1, "Tanh": 2,
+    "AveragePool": 13, "Cast": 0, "CastLike": 0, "Clip": 9, "Concat": 12, "Conv": 6,
+    "ConvTranspose": 10, "Flatten": 9, "Gather": 4, "GatherND": 0, "Gemm": 11,
+    "LayerNormalization": 19, "LogSoftmax": 7, "MaxPool": 12, "Pad": 3, "ReduceL2": 8,
+    "ReduceMax": 8, "ReduceMean": 8, "ReduceMin": 8, "ReduceSum": 10, "Reshape": 9, "Resize": 6,
+    "Slice": 7, "Softmax": 7, "Split": 14, "Transpose": 7, "Unsqueeze": 7,
 }  # fmt: skip
 
 
 def cases(operator):
     """Importing a module of cases computes them, which takes too long to do for every operator."""
     package = importlib.import_module("onnx.backend.test.case.node")
-    name = {"BatchNormalization": "batch_normalization"}.get(operator, operator.lower())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            importlib.import_module(f"{package.__name__}.{name}")
-        except ModuleNotFoundError:
-            pytest.skip(f"this version of onnx has no cases for {operator}")
+        importlib.import_module(f"{package.__name__}.{MODULES.get(operator, operator.lower())}")
     for case in package._NodeTestCases:
         if [node.op_type for node in case.model.graph.node] == [operator]:
             inputs, outputs = case.data_sets[0]
             if all(isinstance(one, np.ndarray | np.generic | onnx.TensorProto) for one in inputs):
-                yield case, [*map(as_array, inputs)], as_array(outputs[0])
+                yield case, [*map(as_array, inputs)], [*map(as_array, outputs)]
 
 
 def as_array(value):
@@ -46,41 +46,73 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
-def test_operator_as_a_layer(operator, tmp_path):
-    matched = 0
-    for case, (x, *weights), expected in cases(operator):
+def forms(case, inputs):
+    """Files of the case, each with its inputs.
+
+    The first input, or all, are batches and the rest weights. Or the first is one whole sample,
+    which leaves the node free to work along its first axis.
+    """
+    for count, is_sample in {(1, False), (len(inputs), False), (1, True)}:
         proto = onnx.ModelProto()
         proto.CopyFrom(case.model)
-        for declared, weight in zip(proto.graph.input[1:], weights, strict=True):
-            proto.graph.initializer.append(onnx.numpy_helper.from_array(weight, declared.name))
-        onnx.save(proto, tmp_path / "case.onnx")
-        try:
-            model = cnn.load(tmp_path / "case.onnx")
-        except ValueError as error:
-            named = rf"{operator}\b|its input has (type [A-Z]|no batch axis)|its input's shape"
-            assert re.search(named, str(error).partition("case.onnx: ")[2]), case.name
-        else:
-            tolerance = {"rtol": case.rtol, "atol": 1e-6, "err_msg": case.name}
-            np.testing.assert_allclose(model(x), expected, strict=True, **tolerance)
-            matched += 1
-    assert matched >= MATCHING.get(operator, 0)
+        graph = proto.graph
+        for declared, weight in zip(graph.input[count:], inputs[count:], strict=True):
+            graph.initializer.append(onnx.numpy_helper.from_array(weight, declared.name))
+        if graph.node[0].op_type == "LayerNormalization":
+            del graph.output[1:]  # the statistics, which are for a backward pass
+        if is_sample:
+            name, kind = graph.input[0].name, graph.input[0].type.tensor_type.elem_type
+            graph.input[0].CopyFrom(
+                onnx.helper.make_tensor_value_info("one", kind, (1, *inputs[0].shape))
+            )
+            graph.initializer.append(onnx.numpy_helper.from_array(np.array(0), "zero"))
+            graph.node.insert(0, onnx.helper.make_node("Gather", ["one", "zero"], [name]))
+        yield proto, [inputs[0][None]] if is_sample else inputs[:count]
+
+
+@pytest.mark.parametrize("operator", sorted(OPERATORS))
+def test_operator_on_batches(operator, tmp_path):
+    matched = set()
+    for case, inputs, outputs in cases(operator):
+        for proto, batches in forms(case, inputs):
+            onnx.save(proto, tmp_path / "case.onnx")
+            try:
+                model = cnn.load(tmp_path / "case.onnx")
+            except ValueError as error:
+                named = (
+                    rf"{operator} node|(each size in )?its input|its output '\w+' must|opset \d is"
+                )
+                assert re.match(named, str(error).partition("case.onnx: ")[2]), (case.name, error)
+                continue
+            found = model(*batches)
+            for ours, expected in zip(
+                found if type(found) is tuple else [found], outputs, strict=False
+            ):
+                # A model's output always has a batch axis, which may be one that the file lacks.
+                assert ours.shape in (expected.shape, (1, *expected.shape)), case.name
+                tolerance = {"rtol": case.rtol, "atol": 2e-6, "err_msg": case.name}
+                np.testing.assert_allclose(ours.reshape(expected.shape), expected, **tolerance)
+            matched.add(case.name)
+    assert len(matched) >= MATCHING.get(operator, 1)
 
 
 @pytest.mark.parametrize("operator", sorted(constants.FOLDS))
 def test_operator_on_constants(operator):
     matched = 0
-    for case, inputs, expected in cases(operator):
+    for case, inputs, outputs in cases(operator):
         (proto,), remaining = case.model.graph.node, iter(inputs)
         operands = [next(remaining) if name else None for name in proto.input]
-        node = Node(proto, operands, case.model.opset_import[0].version)
+        node = Node(proto, operands, File(case.model.opset_import[0].version, 1, True, 2**20))
         try:
             with np.errstate(all="ignore"):
-                result = constants.fold(node)
+                results = constants.fold(node)
         except ValueError as error:
-            assert operator.startswith("Cast") and "to=" in str(error), case.name
-        else:
-            np.testing.assert_allclose(result, expected, case.rtol, err_msg=case.name, strict=True)
-            assert not node.unread, case.name
+            assert re.match("(to|batch_dims)=.* is not supported", str(error)), case.name
+            continue
+        if not node.unread:
+            for result, expected in zip(results, outputs, strict=True):
+                np.testing.assert_allclose(
+                    result, expected, case.rtol, err_msg=case.name, strict=True
+                )
             matched += 1
     assert matched

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(operator, name)
@@ -21,6 +23,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "floor": math.floor,
     "ceil": math.ceil,
     "round": round,
+    "float32": lambda value: float(np.float32(value)),
 }
 
 guards: ContextVar["list[Size] | None"] = ContextVar("guards", default=None)

@@ -48,10 +48,8 @@ def _preprocessing(model: Module) -> dict[str, Any]:
     picture = rule.file_rule()
     channels, height, width = picture.shape
     return found | {
-        "draft": None
-        if picture.mode == "native"
-        else [max(height, width) * (2 if picture.mode == "stretch" else 4)] * 2,
-        "backdrop": picture.backdrop if isinstance(picture.backdrop, int) else 255,
+        "draft": picture.draft_size,
+        "backdrop": "#" + 3 * f"{picture.backdrop if type(picture.backdrop) is int else 255:02x}",
         "size": None if picture.mode == "native" else [width, height],
         "crop": picture.mode == "crop",
         "filter": picture.filter.upper(),

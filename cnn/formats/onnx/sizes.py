@@ -12,7 +12,7 @@ def leaves(value: Any) -> Iterator[tuple[Node, int]]:
     if isinstance(value, Size) and value.op == "size":
         yield value.operands
     elif isinstance(value, Size | tuple):
-        for item in getattr(value, "operands", value):
+        for item in value.operands if isinstance(value, Size) else value:
             yield from leaves(item)
 
 

@@ -7,12 +7,13 @@ layers of a `Sequential`. A piece is one of our layers, a `Residual`, or else a 
 from collections.abc import Iterable
 from typing import Any
 
-import cnn
+import cnn.nn as nn
 from cnn.formats.onnx.sizes import moved, nodes_in
 from cnn.graph import trace
 from cnn.graph.node import Graph, Node
 from cnn.graph.tensor import Tensor
 from cnn.models.module import Module, Traced
+from cnn.models.sequential import Sequential
 
 MAX_DEPTH = 8  # of Residuals within Residuals; what lies deeper is one flat block
 
@@ -22,7 +23,7 @@ def assemble(graph: Graph) -> Module:
     if len(graph.inputs) > 1 or len(graph.outputs) > 1:
         return _block(steps, graph.inputs, graph.outputs, "Graph")
     (source,), (result,) = graph.inputs, graph.outputs
-    return cnn.Sequential(*_chain(steps, source, result, 0), input_shape=source.shape)
+    return Sequential(*_chain(steps, source, result, 0), input_shape=source.shape)
 
 
 def _reads(step: Node) -> list[Node]:
@@ -48,7 +49,7 @@ def _steps(graph: Graph) -> list[Node]:
     return sorted((node for node in order if node in needed), key=order.__getitem__)
 
 
-def _chain(steps: list[Node], source: Node, result: Node, depth: int) -> list[cnn.Layer]:
+def _chain(steps: list[Node], source: Node, result: Node, depth: int) -> list[nn.Layer]:
     last_use = {node: place for place, step in enumerate(steps) for node in _reads(step)}
     last_use[result] = len(steps)
     layers, start, busy_until = [], 0, last_use.get(source, 0)
@@ -62,7 +63,7 @@ def _chain(steps: list[Node], source: Node, result: Node, depth: int) -> list[cn
     return layers
 
 
-def _piece(steps: list[Node], source: Node, result: Node, depth: int) -> cnn.Layer:
+def _piece(steps: list[Node], source: Node, result: Node, depth: int) -> nn.Layer:
     if steps == [result] and result.op == "layer":
         return result.arguments["layer"]  # type: ignore[no-any-return]
     if result.op == "add" and depth < MAX_DEPTH and len({x.shape for x in result.inputs}) == 1:
@@ -74,13 +75,10 @@ def _piece(steps: list[Node], source: Node, result: Node, depth: int) -> cnn.Lay
                 for branch, end in zip(branches, result.inputs, strict=True)
             ]
             body, shortcut = sorted(chains, key=len, reverse=True)
-            return cnn.Residual(
-                cnn.Sequential(*body), cnn.Sequential(*shortcut) if shortcut else None
-            )
-    names = {step.op for step in steps} - {"guard", "constant", "weight", "layer"}
-    return _block(
-        steps, [source], [result], names.pop().title() if len(steps) == 1 and names else "Block"
-    )
+            return nn.Residual(Sequential(*body), Sequential(*shortcut) if shortcut else None)
+    ops = [step.op for step in steps if step.op not in ("guard", "constant", "weight")]
+    is_lone = len(ops) == 1 and ops != ["layer"]
+    return _block(steps, [source], [result], ops[0].title() if is_lone else "Block")
 
 
 def _block(steps: list[Node], inputs: list[Node], outputs: list[Node], kind: str) -> Traced:

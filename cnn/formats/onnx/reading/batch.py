@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-import cnn
+import cnn.nn as nn
 from cnn.core.size import Size, value_of
 from cnn.graph import trace
 from cnn.graph.node import Node
@@ -84,7 +84,7 @@ class Batch:
         """The result of an operator that keeps the axes where they are."""
         return replace(self, tensor=tensor).settled()
 
-    def then(self, layer: cnn.Layer) -> "Batch":
+    def then(self, layer: nn.Layer) -> "Batch":
         return self.holding(_through(layer, self.tensor))
 
     def settled(self) -> "Batch":
@@ -155,7 +155,7 @@ def aligned(batches: Sequence[Batch], rank: int = 0) -> list[Batch]:
 def reshaped_from(tensor: Tensor) -> Tensor:
     """What `tensor` was before it was reshaped, if it was."""
     node = tensor.node
-    if node.op == "reshape" or isinstance(node.arguments.get("layer"), cnn.Flatten):
+    if node.op == "reshape" or isinstance(node.arguments.get("layer"), nn.Flatten):
         return Tensor(node.inputs[0])
     return tensor
 
@@ -173,11 +173,11 @@ def reshape(tensor: Tensor, sizes: Sequence[Any]) -> Tensor:
     if values == node.shape and all(keeps(*pair) for pair in enumerate(sizes)):
         return source
     if values in ((-1,), (math.prod(node.shape),)):
-        return source if len(node.shape) == 1 else _through(cnn.Flatten(), source)
+        return source if len(node.shape) == 1 else _through(nn.Flatten(), source)
     return source.reshape(BATCH, *sizes)
 
 
-def _through(layer: cnn.Layer, x: Tensor) -> Tensor:
+def _through(layer: nn.Layer, x: Tensor) -> Tensor:
     """The result of `layer`, as a single node."""
     node = Node("layer", (x.node,), {"layer": layer}, shape=layer.output_shape(x.node.shape))
     trace.active().nodes.append(node)

@@ -14,12 +14,14 @@ import numpy as np
 import onnx
 
 from cnn.core.arrays import Array
-from cnn.core.size import Size, value_of
+from cnn.core.size import FORMULAS, Size
+from cnn.formats.onnx.reading import formulas
 from cnn.formats.onnx.reading.batch import Batch, Samples
-from cnn.formats.onnx.reading.node import Node, Operator, fixed
+from cnn.formats.onnx.reading.node import Node, Operator, Value, fixed
+from cnn.graph.symbol import BATCH
+from cnn.graph.tensor import Tensor
 
 MAX_SIZES = 256  # in one array; a longer one is a table of indices, not a shape
-MAX_TERMS = 400  # in the formula of one size, which a file could double with each node
 
 
 def is_constant(node: Node) -> bool:
@@ -27,24 +29,22 @@ def is_constant(node: Node) -> bool:
     return node.operator == "Shape" or not any(isinstance(value, Batch) for value in read)
 
 
-def fold(node: Node) -> list[Array]:
+def fold(node: Node) -> list[Any]:
     if node.operator not in FOLDS:
         raise ValueError("this operator is not supported on constants")
     results = FOLDS[node.operator](node)
-    return [_tidy(np.asarray(one)) for one in (results if node.operator == "Split" else [results])]
+    return [_tidy(one) for one in (results if node.operator == "Split" else [results])]
 
 
-def _tidy(array: Array) -> Array:
-    if array.dtype != object:
+def _tidy(result: Any) -> Value:
+    if isinstance(result, Batch):
+        return result
+    if (array := np.asarray(result)).dtype != object:
         return array
     if array.size > MAX_SIZES or not any(isinstance(one, Size | Samples) for one in array.flat):
         return fixed(array)
     for item in array.flat:
-        terms = [getattr(item, "factor", item)]
-        for term in terms:
-            terms += term.operands if isinstance(term, Size) else ()
-            if len(terms) > MAX_TERMS:
-                raise ValueError(f"the formula of a size may have {MAX_TERMS} terms at most")
+        formulas.check_length(item)
     return array
 
 
@@ -64,10 +64,12 @@ def _arithmetic(on_arrays: Callable[..., Any], on_sizes: Any = None) -> Operator
 
     def apply(node: Node) -> Any:
         arrays = _operands(node) if on_sizes else [*map(fixed, _operands(node))]
-        function = on_arrays
-        if any(array.dtype == object for array in arrays):
-            function = np.frompyfunc(on_sizes, min(len(arrays), 2), 1)
-        return function(*arrays) if len(arrays) == 1 else functools.reduce(function, arrays)
+        has_sizes = any(array.dtype == object for array in arrays)
+        function = np.frompyfunc(on_sizes, min(len(arrays), 2), 1) if has_sizes else on_arrays
+        result = function(*arrays) if len(arrays) == 1 else functools.reduce(function, arrays)
+        if has_sizes and any(map(formulas.is_float32, arrays)):
+            return np.frompyfunc(formulas.rounded, 1, 1)(result)
+        return result
 
     return apply
 
@@ -78,41 +80,19 @@ def _variadic(on_arrays: Callable[..., Any], on_sizes: Any) -> Operator:
     )
 
 
-def _comparison(function: np.ufunc) -> Operator:
-    return lambda node: function(*_operands(node))
+def _comparison(op: str) -> Operator:
+    return _arithmetic(FORMULAS[op], functools.partial(formulas.compare, op))
+
+
+def _where(node: Node) -> Any:
+    arrays = _operands(node)
+    return (np.frompyfunc(formulas.choose, 3, 1) if arrays[0].dtype == object else np.where)(
+        *arrays
+    )
 
 
 def _divide_arrays(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
-def _divide_sizes(a: Any, b: Any) -> Any:
-    """Whole numbers round towards zero."""
-    if isinstance(value_of(a), float) or isinstance(value_of(b), float):
-        return a / b
-    if _least(a) >= 0 and _least(b) >= 0:
-        return a // b
-    return a // b if (a >= 0) == (b > 0) else -(-a // b)
-
-
-def _least(size: Any) -> float:
-    """A bound below `size` for every image. It spares a comparison, which would become a guard."""
-    if not isinstance(size, Size) or size.op in ("size", "abs"):
-        return {"size": 1, "abs": 0}[size.op] if isinstance(size, Size) else size  # type: ignore[no-any-return]
-    a, b = _least(size.operands[0]), size.operands[-1]
-    if size.op == "add":
-        return a + _least(b)
-    if size.op == "mul" and min(a, _least(b)) >= 0:
-        return a * _least(b)
-    if size.op in ("sub", "floordiv") and isinstance(b, int) and b > 0 and a > -math.inf:
-        return Size.of(size.op, a, b).value  # type: ignore[no-any-return]
-    return -math.inf
-
-
-def _extreme(sign: int, a: Any, b: Any) -> Any:
-    """The larger or the smaller, without the comparison that would fix which one it is."""
-    twice = a + b + sign * abs(a - b)
-    return twice // 2 if isinstance(value_of(twice), int) else (min, max)[sign > 0](a, b)
 
 
 def _mod(node: Node) -> Any:
@@ -148,15 +128,8 @@ def _cast(node: Node) -> Any:
         raise ValueError(f"to={dtype} is not supported")
     if value.dtype != object or dtype.kind == "b":
         return value.astype(dtype)
-    return np.frompyfunc(_whole if dtype.kind == "i" else lambda size: size * 1.0, 1, 1)(value)
-
-
-def _whole(size: Any) -> Any:
-    if not isinstance(value_of(getattr(size, "factor", size)), float):
-        return size
-    if isinstance(size, Samples):
-        return Samples(_whole(size.factor))
-    return math.floor(size) if size >= 0 else math.ceil(size)
+    casts = {"float32": formulas.to_float32, "float64": lambda size: size * 1.0}
+    return np.frompyfunc(casts.get(dtype.name, formulas.to_whole), 1, 1)(value)
 
 
 def _slice(node: Node) -> Any:
@@ -187,8 +160,12 @@ def _expand(node: Node) -> Any:
     value = node.array(0)
     if node.operator == "ConstantOfShape":
         value = node.get("value", np.zeros(1, np.float32)).reshape(())
-    sizes = fixed(node.inputs[-1]).tolist()
-    return np.broadcast_to(fixed(value), np.broadcast_shapes(value.shape, sizes))
+    sizes, value = node.inputs[-1], fixed(value)
+    if sizes.size and isinstance(sizes[0], Samples) and value.dtype == np.float32:  # zeros_like
+        rest = [-1 if type(size) is int and size == 1 else size for size in sizes[1:]]
+        if sizes[0].factor == 1 and value.ndim <= len(sizes):
+            return Batch(Tensor.of(value).expand(BATCH, *rest), 0)
+    return np.broadcast_to(value, np.broadcast_shapes(value.shape, fixed(sizes).tolist()))
 
 
 def _tile(node: Node) -> Any:
@@ -211,9 +188,9 @@ def _gather_points(node: Node) -> Any:
 
 
 def _range(node: Node) -> Any:
-    start, limit, step = map(fixed, node.inputs)
-    _make_room(node, abs(math.ceil((limit.item() - start.item()) / step.item())))
-    return np.arange(start, limit, step, dtype=start.dtype)
+    start, limit, step = (fixed(value).item() for value in node.inputs)
+    _make_room(node, abs(math.ceil((limit - start) / step)))
+    return np.arange(start, limit, step, dtype=fixed(node.inputs[0]).dtype)
 
 
 def _reduction(function: Callable[..., Any]) -> Operator:
@@ -221,6 +198,7 @@ def _reduction(function: Callable[..., Any]) -> Operator:
         value, keep = node.array(0), bool(node.get("keepdims", 1))
         every = () if node.get("noop_with_empty_axes") else range(value.ndim)
         axes = tuple(node.argument("axes", 1) or every)
+        value = value if function is np.prod else fixed(value)
         return function(value, axis=axes, dtype=value.dtype, keepdims=keep)
 
     return apply
@@ -229,31 +207,31 @@ def _reduction(function: Callable[..., Any]) -> Operator:
 FOLDS: dict[str, Operator] = {
     "Abs": _arithmetic(np.abs, abs),
     "Add": _arithmetic(np.add, operator.add),
-    "And": _comparison(np.logical_and),
+    "And": _arithmetic(np.logical_and),
     "Cast": _cast,
     "CastLike": _cast,
     "Ceil": _arithmetic(np.ceil, lambda size: math.ceil(size) * 1.0),
     "Concat": lambda node: np.concatenate(node.inputs, node.get("axis")),
     "Constant": _constant,
     "ConstantOfShape": _expand,
-    "Div": _arithmetic(_divide_arrays, _divide_sizes),
-    "Equal": _comparison(np.equal),
+    "Div": _arithmetic(_divide_arrays, formulas.divide),
+    "Equal": _comparison("eq"),
     "Expand": _expand,
     "Floor": _arithmetic(np.floor, lambda size: math.floor(size) * 1.0),
     "Gather": _gather,
     "GatherND": _gather_points,
-    "Greater": _comparison(np.greater),
-    "GreaterOrEqual": _comparison(np.greater_equal),
+    "Greater": _comparison("gt"),
+    "GreaterOrEqual": _comparison("ge"),
     "Identity": lambda node: node.array(0),
-    "Less": _comparison(np.less),
-    "LessOrEqual": _comparison(np.less_equal),
-    "Max": _variadic(np.maximum, functools.partial(_extreme, 1)),
-    "Min": _variadic(np.minimum, functools.partial(_extreme, -1)),
+    "Less": _comparison("lt"),
+    "LessOrEqual": _comparison("le"),
+    "Max": _variadic(np.maximum, functools.partial(formulas.extreme, 1)),
+    "Min": _variadic(np.minimum, functools.partial(formulas.extreme, -1)),
     "Mod": _mod,
     "Mul": _arithmetic(np.multiply, operator.mul),
     "Neg": _arithmetic(np.negative, operator.neg),
-    "Not": _comparison(np.logical_not),
-    "Or": _comparison(np.logical_or),
+    "Not": _arithmetic(np.logical_not, functools.partial(formulas.compare, "eq", 0)),
+    "Or": _arithmetic(np.logical_or),
     "Pow": _arithmetic(lambda base, exponent: (base**exponent).astype(base.dtype)),
     "Range": _range,
     "Reciprocal": _arithmetic(np.reciprocal, lambda size: 1 / size),
@@ -261,6 +239,7 @@ FOLDS: dict[str, Operator] = {
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
     "Reshape": _reshape,
+    "Round": _arithmetic(np.round, lambda size: round(size) * 1.0),
     "Shape": _shape,
     "Sign": _arithmetic(np.sign),
     "Slice": _slice,
@@ -271,6 +250,6 @@ FOLDS: dict[str, Operator] = {
     "Tile": _tile,
     "Transpose": lambda node: node.array(0).transpose(node.get("perm")),
     "Unsqueeze": lambda node: np.expand_dims(node.array(0), node.argument("axes", 1)),
-    "Where": lambda node: np.where(*_operands(node)),
-    "Xor": _comparison(np.logical_xor),
+    "Where": _where,
+    "Xor": _arithmetic(np.logical_xor),
 }

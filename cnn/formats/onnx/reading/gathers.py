@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-import cnn
+import cnn.nn as nn
 from cnn.formats.onnx.reading.batch import Batch, Samples
 from cnn.formats.onnx.reading.constants import fold
 from cnn.formats.onnx.reading.node import File, Node, fixed
 from cnn.reference.pooling import adaptive_avg_pool
 
-Found = tuple[str, cnn.Layer] | None  # a tensor's name, and the layer that is applied to it
+Found = tuple[str, nn.Layer] | None  # a tensor's name, and the layer that is applied to it
 
 LINEAR = ("Add", "Gather", "GatherND", "Transpose", "Where")
 INDEXING = ("Add", "Mul", "Range", "Reshape", "Unsqueeze")
@@ -49,7 +49,7 @@ class Gathers:
         size = (found := self._run(steps, {image: probe}, len(probe))[name]).shape[2:]
         fits = found.shape[:2] == shape[:2] and len(size) == 2
         if fits and np.allclose(found, adaptive_avg_pool(probe, size)[0], 0, 1e-12):
-            return image, cnn.AdaptiveAvgPool2d(size)
+            return image, nn.AdaptiveAvgPool2d(size)
         return None
 
     def _restrided(self, row: str, indices: str) -> Found:
@@ -64,7 +64,7 @@ class Gathers:
             places = np.arange(count * x.shape[1]).reshape(count, -1, 1, 1)
             if not np.array_equal(self._run(steps, {}, count)[indices], places):
                 return None
-        return maker.input[0], cnn.Identity()
+        return maker.input[0], nn.Identity()
 
     def _before(self, name: str, operators: tuple[str, ...]) -> tuple[set[str], set[str]]:
         """The tensors on the way to `name`, if only `operators` make them, and their batches."""
@@ -88,7 +88,9 @@ class Gathers:
         sized = np.frompyfunc(lambda n: n.factor * count if isinstance(n, Samples) else n, 1, 1)
         for step in filter(steps.__contains__, self.makers):
             node = self.makers[step]
-            arrays = [known.get(source, self.values.get(source)) for source in node.input]
+            arrays = [
+                known[source] if source in known else self.values[source] for source in node.input
+            ]
             arrays = [
                 fixed(np.asarray(sized(a), object)) if a.dtype == object else a for a in arrays
             ]

@@ -18,7 +18,7 @@ from cnn.formats.onnx.reading.assembly import assemble
 from cnn.formats.onnx.reading.batch import Batch
 from cnn.formats.onnx.reading.gathers import Gathers
 from cnn.formats.onnx.reading.node import File, Node, fixed, to_array
-from cnn.formats.onnx.reading.patterns import activation
+from cnn.formats.onnx.reading.patterns import SWAP, activation, dilated_convolution
 from cnn.graph import node as graphs
 from cnn.graph.tensor import Tensor
 from cnn.graph.trace import Trace
@@ -154,6 +154,9 @@ class Interpreter:
 
     def _run(self, proto: onnx.NodeProto) -> tuple[Sequence[str], list[Any]]:
         """The names of the tensors that the node's results come from, and those results."""
+        if proto.domain in STANDARD and (dilated := dilated_convolution(proto, self.makers)):
+            sources, (y,) = self._run(dilated)
+            return sources, [y.permuted(SWAP) if isinstance(y, Batch) else y]
         inputs = [self._value(name) if name else None for name in proto.input]
         if proto.domain in STANDARD and (found := self._pattern(proto)):
             return found[:1], [self.values[found[0]].then(found[1])]

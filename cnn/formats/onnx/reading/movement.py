@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-import cnn
 import cnn.functional as F
+import cnn.nn as nn
 from cnn.core.arguments import LARGEST
 from cnn.core.size import Size, holds_size, value_of
 from cnn.formats.onnx.reading.batch import Batch, Samples, aligned
 from cnn.formats.onnx.reading.node import Node, Operator, fixed, short
 from cnn.graph.symbol import BATCH, MIXES
-from cnn.graph.tensor import Tensor
+from cnn.graph.tensor import Tensor, cat
 
 MAX_PARTS = 256  # of a Gather or Tile, each of which is a slice
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 PAD_LAYERS = {
-    "constant": cnn.ZeroPad2d,
-    "reflect": cnn.ReflectionPad2d,
-    "edge": cnn.ReplicationPad2d,
+    "constant": nn.ZeroPad2d,
+    "reflect": nn.ReflectionPad2d,
+    "edge": nn.ReplicationPad2d,
 }
 
 
@@ -106,7 +106,7 @@ def _part(x: Batch, axis: int, part: slice) -> Batch:
 
 def _joined(parts: list[Batch], axis: int) -> Batch:
     parts = [x.along(axis)[0] for x in aligned(parts)]
-    return parts[0].holding(cnn.cat([x.tensor for x in parts], *parts[0].along(axis)[1]))
+    return parts[0].holding(cat([x.tensor for x in parts], *parts[0].along(axis)[1]))
 
 
 def take(x: Batch, axis: int, places: list[int]) -> Batch:
@@ -140,13 +140,13 @@ def _split(node: Node) -> list[Batch]:
 
 def _gather(node: Node) -> Batch:
     x, indices, axis = node.x, fixed(node.array(1)), range(node.x.rank)[node.get("axis", 0)]
+    if node.operator == "GatherND":  # as PyTorch writes x[:, [2, 1, 0]]
+        if node.choice("batch_dims", 0) or indices.shape[-1] != 1:
+            raise ValueError("it is supported only along one axis")
+        indices = indices[..., 0]
     x.along(axis)
     node.file.spend(64 * indices.size)
-    places = (
-        np.where(indices < 0, indices + int(x.sizes[axis]), indices)
-        if indices.min() < 0
-        else indices
-    )
+    places = indices + (indices < 0) * int(x.sizes[axis]) if indices.min() < 0 else indices
     if not 0 <= places.min() <= places.max() < x.sizes[axis]:
         raise ValueError(f"its indices reach past axis {axis} of {x}")
     y = take(x, axis, places.ravel().tolist())
@@ -218,13 +218,13 @@ def _pad(node: Node) -> Batch:
 def _shuffle(node: Node) -> Batch:
     x, r = node.x.batch_first(), node.get("blocksize")
     spreads = node.operator == "DepthToSpace"
-    layer = cnn.PixelShuffle(r) if spreads else cnn.PixelUnshuffle(r)
+    layer = nn.PixelShuffle(r) if spreads else nn.PixelUnshuffle(r)
     if node.choice("mode", "DCR", "CRD") == "CRD":
         return x.then(layer)
     # The place within a block varies slowest along the channels, where PyTorch has it fastest.
     if spreads:
-        return x.then(cnn.ChannelShuffle(r * r)).then(layer)
-    return x.then(layer).then(cnn.ChannelShuffle(x.shape[1]))
+        return x.then(nn.ChannelShuffle(r * r)).then(layer)
+    return x.then(layer).then(nn.ChannelShuffle(x.shape[1]))
 
 
 OPERATORS: dict[str, Operator] = {
@@ -233,6 +233,7 @@ OPERATORS: dict[str, Operator] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherND": _gather,
     "Pad": _pad,
     "Reshape": _reshape,
     "Slice": _slice,

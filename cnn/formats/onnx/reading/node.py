@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from cnn.core.arrays import Array
+from cnn.core.size import value_of
 from cnn.formats.onnx.reading.batch import Batch
 
 Value = Batch | Array  # an array of objects holds `Size`s or `Samples` among its numbers
@@ -47,8 +48,8 @@ def fixed(array: Array) -> Array:
     """Plain numbers for an array's `Size`s. The model then refuses inputs that change them."""
     if array.dtype != object:
         return array
-    real = any(isinstance(getattr(item, "value", item), float) for item in array.flat)
-    return array.astype(np.float32 if real else np.int64)
+    kinds = {type(value_of(item)) for item in array.flat}
+    return array.astype(np.float32 if float in kinds else bool if kinds == {bool} else np.int64)
 
 
 class Node:

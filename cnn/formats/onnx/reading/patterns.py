@@ -1,7 +1,7 @@
-"""Activations that exporters spell out in several nodes.
+"""Layers that exporters spell out in several nodes.
 
-As one layer, each can be fused into the convolution before it. GELU could not be read otherwise,
-since the graph has no error function.
+As one layer, an activation can be fused into the convolution before it. GELU could not be read
+otherwise, since the graph has no error function.
 
 A pattern is `X` for the activation's input, a number for that constant, a tuple for an operator
 and its operands, or a list of alternatives. A layer's class stands for a node that became one.
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-import cnn
+import cnn.nn as nn
 from cnn.formats.onnx.reading.batch import Batch
 from cnn.formats.onnx.reading.pointwise import ROUNDING
 
 X = "x"
+SWAP = [1, 0, 2, 3]
 
 
 def _over(value: Any, divisor: float) -> list[Any]:
@@ -41,22 +42,23 @@ _ONE_PLUS_ERF = [
 ]
 _CUBE = [("Pow", X, 3), ("Mul", X, ("Mul", X, X))]
 _TANH = ("Tanh", ("Mul", math.sqrt(2 / math.pi), ("Add", X, ("Mul", 0.044715, _CUBE))))
-_RAMP = (cnn.ReLU6, ("Add", X, 3))
+_DILATED = ["DepthToSpace", "Transpose", "Conv", "Transpose", "SpaceToDepth", "Transpose"]
+_RAMP = (nn.ReLU6, ("Add", X, 3))
 
-PATTERNS: list[tuple[Callable[[], cnn.Layer], Any]] = [
-    (cnn.SiLU, ("Mul", X, ("Sigmoid", [X, ("Mul", X, 1)]))),
-    (cnn.GELU, _x_times(_ONE_PLUS_ERF, 2)),
-    (partial(cnn.GELU, "tanh"), _x_times(("Add", _TANH, 1), 2)),
-    (cnn.Hardswish, [*_x_times(_RAMP, 6), ("Mul", X, (cnn.Hardsigmoid, X))]),
-    (cnn.Hardsigmoid, _over(_RAMP, 6)),
-    (cnn.Mish, ("Mul", X, ("Tanh", ("Softplus", X)))),
-    (cnn.ReLU6, [("Max", ("Min", X, 6), 0), ("Relu", ("Min", X, 6))]),
+PATTERNS: list[tuple[Callable[[], nn.Layer], Any]] = [
+    (nn.SiLU, ("Mul", X, ("Sigmoid", [X, ("Mul", X, 1)]))),
+    (nn.GELU, _x_times(_ONE_PLUS_ERF, 2)),
+    (partial(nn.GELU, "tanh"), _x_times(("Add", _TANH, 1), 2)),
+    (nn.Hardswish, [*_x_times(_RAMP, 6), ("Mul", X, (nn.Hardsigmoid, X))]),
+    (nn.Hardsigmoid, _over(_RAMP, 6)),
+    (nn.Mish, ("Mul", X, ("Tanh", ("Softplus", X)))),
+    (nn.ReLU6, [("Max", ("Min", X, 6), 0), ("Relu", ("Min", X, 6))]),
 ]
 
 
 def activation(
     name: str, makers: Mapping[str, onnx.NodeProto], values: Mapping[str, Any]
-) -> tuple[str, cnn.Layer] | None:
+) -> tuple[str, nn.Layer] | None:
     """The input and the layer that give the tensor `name`, if the nodes before it spell one."""
     ranks = [0]  # of the constants, which must not add axes by broadcasting
 
@@ -101,3 +103,26 @@ def _is_number(value: object, number: float) -> bool:
     if not isinstance(value, np.ndarray) or value.size != 1 or value.dtype.kind not in "fi":
         return False
     return math.isclose(value.item(), number, rel_tol=ROUNDING)
+
+
+def dilated_convolution(
+    last: onnx.NodeProto, makers: Mapping[str, onnx.NodeProto]
+) -> onnx.NodeProto | None:
+    """The Conv that ends in `last`, but for a transposition by SWAP.
+
+    At a free size, TensorFlow dilates by dealing the pixels out to more samples, and back.
+    """
+    chain = [last]
+    while len(chain) < 6 and chain[-1].input and chain[-1].input[0] in makers:
+        chain.append(makers[chain[-1].input[0]])
+    if [node.op_type for node in chain] != _DILATED:
+        return None
+    given = [{a.name: onnx.helper.get_attribute_value(a) for a in n.attribute} for n in chain]
+    join, convolution, split = given[::2]
+    if given[1::2] != [{"perm": SWAP}] * 3 or join != split or join.keys() != {"blocksize"}:
+        return None
+    plain = {"strides": [1, 1], "dilations": [1, 1], "pads": [0] * 4, "auto_pad": b"NOTSET"}
+    if any(convolution.pop(name, default) != default for name, default in plain.items()):
+        return None
+    inputs, dilations = [chain[-1].input[0], *chain[2].input[1:]], [join["blocksize"]] * 2
+    return onnx.helper.make_node("Conv", inputs, last.output, dilations=dilations, **convolution)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-import cnn
+import cnn.nn as nn
 from cnn.core.arrays import Array
 from cnn.core.size import Size
 from cnn.formats.onnx.reading.batch import Batch, aligned, reshape, reshaped_from
@@ -21,6 +21,7 @@ BINARY = {
     "Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "maximum",
     "Min": "minimum", "PRelu": "prelu",
 }  # fmt: skip
+COMMUTING = ("add", "mul", "maximum", "minimum")
 SELU = {"alpha": 1.6732632, "gamma": 1.050701}
 ROUNDING = 4e-7  # how far apart two programs' float32 forms of one number may be
 
@@ -33,7 +34,7 @@ def combine(op: str, a: Any, b: Any) -> Batch:
     reflected = isinstance(b, Batch)
     x, constant = _against(*((b, a) if reflected else (a, b)))
     if isinstance(constant, np.ndarray):
-        if not (reflected and op not in ("add", "mul")) and (y := _as_layer(op, x, constant)):
+        if (op in COMMUTING or not reflected) and (y := _as_layer(op, x, constant)):
             return y
         constant = short(constant.item()) if constant.size == 1 else constant
     sides = (constant, x.tensor) if reflected else (x.tensor, constant)
@@ -71,7 +72,7 @@ def _as_layer(op: str, x: Batch, constant: Array) -> Batch | None:
     if x.whole or not _is_along(0, constant, x):
         return None
     if op == "prelu":
-        layer = cnn.PReLU(constant.size)
+        layer = nn.PReLU(constant.size)
         layer.load_state_dict({"weight": constant.ravel()})
         return x.then(layer)
     if op not in ("add", "sub", "mul", "div") or x.tensor.node.op == "permute":
@@ -79,23 +80,24 @@ def _as_layer(op: str, x: Batch, constant: Array) -> Batch | None:
     values = np.array([short(value) for value in constant.flat])
     mean = {"add": 0 - values, "sub": values}.get(op, np.zeros(1))
     std = {"mul": 1 / values, "div": values}.get(op, np.ones(1))
-    if isinstance(first := x.layer, cnn.Normalize) and first.std == (1,):
+    if isinstance(first := x.layer, nn.Normalize) and first.std == (1,):
         x, mean = x.source, first.mean + mean
     if not (np.abs(mean).max() < 1e30 and std.min() > 1e-30 and std.max() < 1e30):
         return None
-    return x.then(cnn.Normalize(mean.tolist(), std.tolist()))
+    return x.then(nn.Normalize(mean.tolist(), std.tolist()))
 
 
 def _with_bias(x: Batch, constant: Array) -> Batch | None:
     """`x` with `constant` as the bias of the layer that made it, so that it is trained."""
     made = Batch(reshaped_from(x.tensor), x.axis)
-    axis = -1 if isinstance(old := made.layer, cnn.Linear) else 0
-    if not isinstance(old, cnn.Linear | Convolution) or old.config()["bias"]:
+    axis = -1 if isinstance(old := made.layer, nn.Linear) else 0
+    if not isinstance(old, nn.Linear | Convolution) or old.config()["bias"]:
         return None
     outputs = made.tensor.node.shape[axis]
     if not _is_along(axis, constant, x) or x.tensor.node.shape[axis] != outputs:
         return None
-    layer = type(old)(**old.config() | {"bias": True})
+    config: dict[str, Any] = old.config() | {"bias": True}
+    layer = type(old)(**config)
     layer.weight = old.get_parameter("weight")
     layer.get_parameter("bias").assign(constant.ravel())
     y = made.source.then(layer).tensor
@@ -110,14 +112,14 @@ def _binary(node: Node) -> Batch:
 
 
 def clip(x: Batch, low: float = -math.inf, high: float = math.inf) -> Batch:
-    if isinstance(x.layer, cnn.ReLU) and low <= 0 <= high:
+    if isinstance(x.layer, nn.ReLU) and low <= 0 <= high:
         x, low = x.source, 0
     if (low, high) == (-math.inf, math.inf):
         return x
-    if layer := {(0, math.inf): cnn.ReLU, (0, 6): cnn.ReLU6}.get((low, high)):
-        return x.then(layer())
+    if low == 0 and high in (6, math.inf):
+        return x.then(nn.ReLU6() if high == 6 else nn.ReLU())
     if math.isfinite(low + high):
-        return x.then(cnn.Hardtanh(min(low, high), high))
+        return x.then(nn.Hardtanh(min(low, high), high))
     return x.holding(x.tensor.clamp(min(low, high), high))
 
 
@@ -129,18 +131,18 @@ def _clip(node: Node) -> Batch:
 def _hard_sigmoid(node: Node) -> Batch:
     x, alpha, beta = node.x, node.get("alpha", 0.2), node.get("beta", 0.5)
     if math.isclose(alpha, 1 / 6, rel_tol=ROUNDING) and beta == 0.5:
-        return x.then(cnn.Hardsigmoid())
-    return x.holding(x.tensor * alpha + beta).then(cnn.Hardtanh(0, 1))
+        return x.then(nn.Hardsigmoid())
+    return x.holding(x.tensor * alpha + beta).then(nn.Hardtanh(0, 1))
 
 
 def _selu(node: Node) -> Batch:
     alpha, gamma = (node.get(name, default) for name, default in SELU.items())
-    return combine("mul", node.x.then(cnn.ELU(alpha)), gamma)
+    return combine("mul", node.x.then(nn.ELU(alpha)), gamma)
 
 
 def _swish(node: Node) -> Batch:
     x, alpha = node.x, node.get("alpha", 1)
-    return x.then(cnn.SiLU()) if alpha == 1 else x.holding(x.tensor * (x.tensor * alpha).sigmoid())
+    return x.then(nn.SiLU()) if alpha == 1 else x.holding(x.tensor * (x.tensor * alpha).sigmoid())
 
 
 def _pow(node: Node) -> Batch:
@@ -152,7 +154,7 @@ def _pow(node: Node) -> Batch:
 
 
 def _softmax(node: Node) -> Batch:
-    kind = cnn.Softmax if node.operator == "Softmax" else cnn.LogSoftmax
+    kind = nn.Softmax if node.operator == "Softmax" else nn.LogSoftmax
     x, (dim,) = node.x.along(node.get("axis", -1 if node.file.opset >= 13 else 1))
     if node.file.opset >= 13 or dim == x.tensor.ndim - 1:
         return x.then(kind(dim))
@@ -165,7 +167,7 @@ def _dropout(node: Node) -> Batch:
     node.get("seed")  # of masks, which inference does not draw
     if node.argument("training_mode", 2):
         raise ValueError("training_mode=1 is not supported: call model.eval() before exporting")
-    return node.x.then(cnn.Dropout(short(node.argument("ratio", 1, 0.5))))
+    return node.x.then(nn.Dropout(short(node.argument("ratio", 1, 0.5))))
 
 
 def _cast(node: Node) -> Any:
@@ -176,7 +178,7 @@ def _cast(node: Node) -> Any:
     return node.inputs[0]
 
 
-def _layer(kind: Callable[[], cnn.Layer]) -> Operator:
+def _layer(kind: Callable[[], nn.Layer]) -> Operator:
     return lambda node: node.x.then(kind())
 
 
@@ -191,25 +193,25 @@ OPERATORS: dict[str, Operator] = {
     "CastLike": _cast,
     "Clip": _clip,
     "Dropout": _dropout,
-    "Elu": lambda node: node.x.then(cnn.ELU(node.get("alpha", 1))),
+    "Elu": lambda node: node.x.then(nn.ELU(node.get("alpha", 1))),
     "Exp": _function(Tensor.exp),
-    "Gelu": lambda node: node.x.then(cnn.GELU(node.choice("approximate", "none", "tanh"))),
+    "Gelu": lambda node: node.x.then(nn.GELU(node.choice("approximate", "none", "tanh"))),
     "HardSigmoid": _hard_sigmoid,
-    "HardSwish": _layer(cnn.Hardswish),
+    "HardSwish": _layer(nn.Hardswish),
     "Identity": lambda node: node.x,
-    "LeakyRelu": lambda node: node.x.then(cnn.LeakyReLU(node.get("alpha", 0.01))),
+    "LeakyRelu": lambda node: node.x.then(nn.LeakyReLU(node.get("alpha", 0.01))),
     "Log": _function(Tensor.log),
     "LogSoftmax": _softmax,
-    "Mish": _layer(cnn.Mish),
+    "Mish": _layer(nn.Mish),
     "Neg": _function(Tensor.neg),
     "Pow": _pow,
     "Reciprocal": _function(lambda x: 1 / x),
-    "Relu": _layer(cnn.ReLU),
+    "Relu": _layer(nn.ReLU),
     "Selu": _selu,
-    "Sigmoid": _layer(cnn.Sigmoid),
+    "Sigmoid": _layer(nn.Sigmoid),
     "Softmax": _softmax,
-    "Softplus": _layer(cnn.Softplus),
+    "Softplus": _layer(nn.Softplus),
     "Sqrt": _function(Tensor.sqrt),
     "Swish": _swish,
-    "Tanh": _layer(cnn.Tanh),
+    "Tanh": _layer(nn.Tanh),
 }

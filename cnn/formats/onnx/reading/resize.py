@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-import cnn
 import cnn.functional as F
+import cnn.nn as nn
 from cnn.core.size import holds_size, value_of
 from cnn.formats.onnx.reading.batch import Batch, Samples
 from cnn.formats.onnx.reading.movement import fix_sizes
@@ -83,7 +83,7 @@ def _resize(node: Node) -> Batch:
     else:
         if size and node.file.fixes_sizes:
             fix_sizes(x)  # the exporter worked `size` out for this input alone
-        y = x.then(cnn.Upsample(size, scales and wanted[2:], **rule))
+        y = x.then(nn.Upsample(size, scales and wanted[2:], **rule))
     return y.permuted([order.index(axis) for axis in range(x.rank)])
 
 

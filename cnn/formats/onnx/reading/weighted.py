@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-import cnn
+import cnn.nn as nn
 from cnn.core.arrays import Array
 from cnn.formats.onnx.reading.batch import Batch, reshape, reshaped_from
 from cnn.formats.onnx.reading.node import Node, Operator
@@ -14,7 +14,7 @@ from cnn.formats.onnx.reading.pointwise import combine
 AFFINE = ("weight", "bias")
 
 
-def loaded(layer: cnn.Layer, **arrays: Array | None) -> cnn.Layer:
+def loaded(layer: nn.Layer, **arrays: Array | None) -> nn.Layer:
     layer.load_state_dict({key: array for key, array in arrays.items() if array is not None})
     return layer
 
@@ -28,7 +28,7 @@ def _times(x: Batch, weight: Array) -> Batch:
     if weight.ndim != 2:
         raise ValueError(f"its constant must be a matrix, and has shape {weight.shape}")
     x, _ = x.along(-1)
-    layer = loaded(cnn.Linear(weight.shape[1], weight.shape[0], bias=False), weight=weight)
+    layer = loaded(nn.Linear(weight.shape[1], weight.shape[0], bias=False), weight=weight)
     pixels = Batch(reshaped_from(x.tensor), x.axis)
     if x.tensor.node.op == "reshape" and pixels.shape[1:][-1:] == x.shape[-1:]:
         # Keras makes rows of an image's pixels, and an image of them again afterwards.
@@ -64,7 +64,7 @@ def _batch_norm(node: Node) -> Batch:
     node.choice("spatial", 1)
     x, weights = node.x.batch_first(), _affine(node, "running_mean", "running_var")
     momentum = round(1 - node.get("momentum", 0.9), 7)  # ONNX names the share that is kept
-    kind = cnn.BatchNorm2d if x.rank == 4 else cnn.BatchNorm1d
+    kind = nn.BatchNorm2d if x.rank == 4 else nn.BatchNorm1d
     layer = kind(weights["weight"].size, node.get("epsilon", 1e-5), momentum)
     return x.then(loaded(layer, **weights))
 
@@ -78,9 +78,9 @@ def _group_norm(node: Node) -> Batch:
     is_plain = (weights["weight"] == 1).all() and not weights["bias"].any()
     has_long_channels = (x.rank, image.rank) == (3, 4) and channels == groups == x.shape[1]
     if is_plain and has_long_channels and image.shape[1] % groups == 0:  # PyTorch's GroupNorm
-        y = image.then(cnn.GroupNorm(groups, image.shape[1], eps, affine=False))
+        y = image.then(nn.GroupNorm(groups, image.shape[1], eps, affine=False))
         return x.holding(reshape(y.tensor, (groups, -1)))
-    return x.then(loaded(cnn.GroupNorm(groups, channels, eps), **weights))
+    return x.then(loaded(nn.GroupNorm(groups, channels, eps), **weights))
 
 
 def _layer_norm(node: Node) -> Batch:
@@ -94,7 +94,7 @@ def _layer_norm(node: Node) -> Batch:
         for name, array in _affine(node).items()
         if array is not None
     }
-    layer = cnn.LayerNorm(shape, node.get("epsilon", 1e-5), bias="bias" in weights)
+    layer = nn.LayerNorm(shape, node.get("epsilon", 1e-5), bias="bias" in weights)
     return x.then(loaded(layer, **weights))
 
 

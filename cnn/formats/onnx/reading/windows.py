@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-import cnn
+import cnn.nn as nn
 from cnn.core.arguments import Shape, window_sizes
 from cnn.core.size import holds_size
 from cnn.formats.onnx.padding import ceil_padding, same_padding
@@ -17,7 +17,7 @@ from cnn.graph.tensor import Tensor
 
 Padding = tuple[tuple[Any, Any], ...]  # (before, after) for each spatial axis
 
-REDUCTIONS = {
+REDUCTIONS: dict[str, Any] = {
     "GlobalAveragePool": Tensor.mean,
     "GlobalMaxPool": Tensor.amax,
     "ReduceL2": lambda x, dims, keep: x.norm(2, dims, keep),
@@ -51,7 +51,7 @@ class Windows:
             self.padding = tuple(p[::-1] if self.mode == "SAME_LOWER" else p for p in pairs)
 
     def kind(self, name: str) -> Any:
-        return getattr(cnn, f"{name}{self.axes}d")
+        return getattr(nn, f"{name}{self.axes}d")
 
 
 def _pad(x: Tensor, padding: Padding, value: float = 0) -> Tensor:
@@ -75,7 +75,7 @@ def _convolution(node: Node) -> Batch:
         given: Any = "same"
     elif holds_size(padding):
         x, given = x.holding(_pad(x.tensor, padding)), 0
-    elif isinstance(x.layer, cnn.ZeroPad2d) and min(x.layer.padding) >= 0:
+    elif isinstance(x.layer, nn.ZeroPad2d) and min(x.layer.padding) >= 0:
         total = np.reshape(x.layer.padding, (2, 2))[::-1] + padding
         x, given = x.source, _argument(total.tolist())
     else:
@@ -159,13 +159,13 @@ def _reduction(node: Node) -> Batch:
     if node.operator.startswith("Global"):
         axes, keep = spatial, True
     else:
-        every = [] if node.get("noop_with_empty_axes") else range(x.rank)
+        every = [] if node.get("noop_with_empty_axes") else list(range(x.rank))
         axes, keep = node.argument("axes", 1) or every, node.get("keepdims", 1)
     x, dims = x.along(*axes)
     name = {Tensor.mean: "Avg", Tensor.amax: "Max"}.get(function := REDUCTIONS[node.operator])
     is_image = not x.whole and x.rank in (3, 4) and x.tensor.node.op != "permute"
     if name and is_image and dims and min(dims) > 1:
-        kind = getattr(cnn, f"Adaptive{name}Pool{len(spatial)}d")
+        kind = getattr(nn, f"Adaptive{name}Pool{len(spatial)}d")
         y = x.then(kind([1 if dim in dims else None for dim in spatial]))
     else:
         y = x.holding(function(x.tensor, dims, True)) if dims or not name else x

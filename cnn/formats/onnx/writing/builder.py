@@ -87,6 +87,8 @@ class Builder:
         if size.op == "size":
             node, axis = size.operands
             return self.node("Shape", self.names[node], start=axis + 1, end=axis + 2)
+        if size.op == "float32":
+            return self._cast(self.number(size.operands[0], np.float32), np.float32, np.float64)
         is_whole = all(isinstance(value, int) for value in value_of(size.operands))
         dtype = np.int64 if is_whole and size.op not in ("truediv", "pow") else np.float64
         operands = [self.number(operand, dtype) for operand in size.operands]

@@ -53,8 +53,9 @@ def free_axes(graph: Graph) -> list[int]:
     free = [axis for axis in range(1, rank) if _takes_doubled(graph, [axis])]
     if rank == 3 and not free and _takes_doubled(graph, [1, 2]):  # it takes only squares
         return [1, 2]
-    if rank > 1 and rank - 1 not in free and _takes_doubled(graph, [0]):  # the channels come last
-        return [0, *free]
+    sizes = graph.inputs[0].shape
+    if rank - 1 not in free and sizes[:1] > sizes[-1:] and _takes_doubled(graph, [0]):
+        return [0, *free]  # the channels come last
     return free
 
 

@@ -44,11 +44,10 @@ def convolution(out: Builder, node: Node, x: str) -> str:
     weights = *out.weight(node, "weight"), *out.weight(node, "bias")
     if node.op == "conv":
         return out.node("Conv", x, *weights, **attributes)
-    # ONNX Runtime takes no output_padding as large as the stride, so crop less where that will do.
-    extra, after = np.array(given["output_padding"]), np.array(padding)[:, 1]
-    traded = np.minimum(extra, after) * (extra >= given["stride"])
-    attributes["pads"][len(after) :] = (after - traded).tolist()
-    extra -= traded
+    # ONNX Runtime takes no output_padding as large as the stride, but a pixel of zeros adds that.
+    pixels, extra = np.divmod(given["output_padding"], given["stride"])
+    if pixels.any():
+        x = _padded(out, x, [(0, count) for count in pixels])
     return out.node("ConvTranspose", x, *weights, output_padding=extra.tolist(), **attributes)
 
 

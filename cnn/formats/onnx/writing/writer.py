@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-import cnn
+from cnn.core import __version__
 from cnn.core.parameter import Parameter
 from cnn.core.size import Size
 from cnn.formats.onnx.sizes import nodes_in
@@ -61,7 +61,7 @@ def write(graph: Graph, keys: Mapping[Parameter, str], *, free_size: bool) -> on
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="cnn",
-        producer_version=cnn.__version__,
+        producer_version=__version__,
     )
     proto.graph.input.extend(map(declared, graph.inputs, inputs))
     proto.graph.output.extend(map(declared, graph.outputs, outputs))

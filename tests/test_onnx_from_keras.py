@@ -1,0 +1,36 @@
+"""ONNX in, with the channels last, as Keras's converter writes it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.interop import assert_close
+from support.onnx_files import assert_as_onnx_runtime, assert_same, runtime
+
+import cnn
+
+FOLDER = Path(__file__).parent / "keras"
+
+
+@pytest.mark.parametrize("name", ["digits", "mobile", "unet", "unet_free", "audio"])
+def test_a_keras_model_gives_its_answers_trains_and_goes_out_again(name, tmp_path):
+    model = cnn.load(FOLDER / f"{name}.onnx")
+    with np.load(FOLDER / "answers.npz") as answers:
+        x, y = answers[f"{name}_x"], answers[f"{name}_y"]
+    assert_close(model(x), y)
+
+    trainer = cnn.Trainer(model, cnn.Adam(lr=0.003), cnn.MSELoss())
+    losses = [trainer.step(x, y[..., ::-1]) for _ in range(20)]
+    assert losses[-1] < 0.9 * losses[0]
+    cnn.onnx.export(model, tmp_path / "out.onnx")
+    assert_same(model, runtime(tmp_path / "out.onnx"), x)
+
+
+def test_free_sizes_stay_free():
+    path = FOLDER / "unet_free.onnx"
+    assert_as_onnx_runtime(cnn.load(path), path, (16, 20, 3), (28, 4, 3))
+
+
+def test_dense_layers_on_an_image_keep_their_biases():
+    layers = [one for one in cnn.load(FOLDER / "mobile.onnx").modules() if type(one) is cnn.Linear]
+    assert list(map(repr, layers)) == ["Linear(8, 12)", "Linear(12, 8)", "Linear(12, 5)"]
