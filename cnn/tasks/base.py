@@ -183,7 +183,7 @@ def spoken(measure: str) -> str:
 
 
 def shown(measure: str, value: float) -> str:
-    return f"{value:.2%}" if measure.endswith("accuracy") else f"{value:.4g}"
+    return format(value, ".2%" if measure.endswith("accuracy") else ".4g" if value < 1e3 else ".0f")
 
 
 def table_rows(details: dict[str, list[Any]], style: str) -> list[list[str]]:
