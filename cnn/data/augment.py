@@ -11,6 +11,7 @@ import numpy as np
 from cnn.core.arguments import flag, number, whole_number
 from cnn.core.arrays import Array
 from cnn.data import warping
+from cnn.data.handwriting import Upstroke
 from cnn.data.warping import Size
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -24,6 +25,9 @@ def augment(
 ) -> tuple[Array, Any]:
     """A batch of images or signals after each augmentation. Targets shaped like them move too."""
     for change in augmentations:
+        if isinstance(change, Upstroke):
+            images = change(images, targets, rng)
+            continue
         if not isinstance(change, Augmentation):
             images = change(images, rng)
             continue
@@ -357,5 +361,5 @@ class Noise(Augmentation):
 
 AUGMENTATIONS: dict[str, type] = {
     kind.__name__: kind
-    for kind in (Shift, Flip, Turn, Crop, RandomCrop, Affine, Erase, Jitter, Noise)
+    for kind in (Shift, Flip, Turn, Crop, RandomCrop, Affine, Erase, Jitter, Noise, Upstroke)
 }

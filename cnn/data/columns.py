@@ -11,10 +11,11 @@ from cnn.data import csvfile, names
 from cnn.data.csvfile import is_missing, title
 from cnn.data.samples import Request
 
-_TRUTHS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), 1),
-    **dict.fromkeys(("0", "0.0", "0,0", "-1", "false", "no", "n"), 0),
+_TRUTHS: dict[object, int] = {
+    **dict.fromkeys((1, "true", "yes", "y", "x"), 1),
+    **dict.fromkeys((0, -1, "false", "no", "n"), 0),
 }
+_REMARKS_TITLE = re.compile(r"(note|remark|comment|description|url|licen[cs]e)s?")
 _CLASS_TITLE = re.compile(r"label|class|categor|digit|character|species|breed|type|kind|_id$")
 
 
@@ -89,13 +90,17 @@ def _choose_columns(entries: list[Entry], request: Request, source: str) -> list
             raise ValueError(f"{source} has no column {unknown[0]!r}: --target takes {choices}")
         return [titles[title(name)] for name in request.target]
     columns = {text: [entry.cells.get(text, "") for entry in entries] for text in titles.values()}
-    columns = {text: cells for text, cells in columns.items() if any(cells)} or columns
+    columns = {
+        text: cells
+        for text, cells in columns.items()
+        if any(cells) and not _REMARKS_TITLE.fullmatch(title(text))
+    } or columns
     if len(columns) == 1 or all(map(_is_flags, columns.values())):
         return list(columns)
     numbers = [
         [csvfile.number(c) for c in cells if not is_missing(c)] for cells in columns.values()
     ]
-    if all(None not in values for values in numbers):
+    if all(2 * values.count(None) < len(values) for values in numbers):
         fractions = all(any(value and value % 1 for value in values) for values in numbers)
         if fractions or request.task == "regression":
             return list(columns)
@@ -115,7 +120,7 @@ def _cells(entry: Entry, titles: list[str]) -> list[str]:
 
 
 def _truth(cell: str) -> int | None:
-    return _TRUTHS.get(cell.casefold())
+    return _TRUTHS.get(cell.casefold(), _TRUTHS.get(csvfile.number(cell)))
 
 
 def _is_flags(cells: "list[str] | tuple[str, ...]") -> bool:

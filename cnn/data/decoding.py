@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import sys
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from cnn.data import names, progress, rendering
+from cnn.data import names, progress
 from cnn.data.pictures import Picture
 from cnn.data.rendering import depth_of
 from cnn.data.streams import refuse_web_page
@@ -34,6 +35,7 @@ _UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_WORTH_A_THREAD = 0.0006  # seconds for one image
 
 
 class UnreadableError(ValueError):
@@ -90,23 +92,29 @@ def read_each(
                 results.append(UnreadableError(str(error)))  # without the frames that it holds
         return results
 
-    if len(items) <= 1:
-        yield from read_some(items)
-        return
     _formats()
+    yield from read_some(items[:1])
+    if len(items) <= 1:
+        return
+    # The first item may have paid for imports, so the second is timed. Tiny images are all Python,
+    # which threads only slow down.
+    began = time.thread_time()
+    second = read_some(items[1:2])
+    threaded = time.thread_time() - began > _WORTH_A_THREAD
+    yield from second
     workers = min(4, os.cpu_count() or 1)  # each holds a whole decoded photo
     every = 0.1 if sys.stderr and sys.stderr.isatty() else 10
     with (
         ThreadPoolExecutor(workers) as pool,
         progress.bar(
-            desc="reading images", total=len(items), unit="", delay=1, mininterval=every
+            desc="reading images", initial=2, total=len(items), unit="", delay=1, mininterval=every
         ) as bar,
     ):
-        for start in range(0, len(items), at_once):
+        for start in range(2, len(items), at_once):
             part = items[start : start + at_once]
             step = max(1, len(part) // (2 * workers))
             shares = [part[first : first + step] for first in range(0, len(part), step)]
-            for results in pool.map(read_some, shares):
+            for results in (pool.map if threaded else map)(read_some, shares):
                 bar.update(len(results))
                 yield from results
 
@@ -213,6 +221,3 @@ def _cause(error: Exception, file: io.BufferedIOBase | None, name: str) -> str:
     except ValueError as reason:
         return str(reason)
     return "this is not an image, or its header is damaged: replace or remove it"
-
-
-as_pillow = rendering.as_pillow

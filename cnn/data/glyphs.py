@@ -23,6 +23,8 @@ _DRAWING_SIZE = 120  # a smaller glyph is enlarged to this before its strokes ar
 def redraw(page: Image.Image, picture: Picture) -> NDArray[np.uint8] | None:
     """The CHW image of the glyph on a grey page, or None if the page is blank."""
     result = np.asarray(page)
+    if result.shape == picture.shape[1:] and 0 < (top := int(result.max())) < 128:
+        result = np.rint(result * (255 / top)).astype(np.uint8)  # saved with few levels
     if not _is_ready(result, picture):
         glyph = _find(page)
         if glyph is None:
@@ -37,7 +39,8 @@ def _is_ready(pixels: Plane, picture: Picture) -> bool:
     if pixels.shape != picture.shape[1:]:
         return False
     ink = pixels if picture.ink == "light" else 255 - pixels
-    if np.median(_border(ink)) > 12 or ink.max() < 128:
+    border = _border(ink)
+    if 2 * np.count_nonzero(border > 12) > len(border) or ink.max() < 128:
         return False
     size = max(ink[_box(ink > 63)].shape) / min(ink.shape)
     off_centre = np.abs(_centre(ink, picture) / ink.shape - 0.5).max()
@@ -269,8 +272,8 @@ def _centre(ink: Plane, picture: Picture) -> Plane:
     """The row and column of the centre of the ink's mass, or of its box."""
     if picture.centre == "box":
         return np.array([(span.start + span.stop - 1) / 2 for span in _box(ink >= ink.max() / 4)])
-    mass = ink + 1e-6
-    centre: Plane = (np.indices(ink.shape) * mass).sum(axis=(1, 2)) / mass.sum()
+    profiles = (ink.sum(axis=axis, dtype=float) + 1e-6 for axis in (1, 0))
+    centre: Plane = np.array([mass @ np.arange(len(mass)) / mass.sum() for mass in profiles])
     return centre
 
 

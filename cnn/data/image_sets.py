@@ -189,6 +189,6 @@ def _rule_of(
         picture = replace(picture, shape=images.shape[1:])
     else:
         picture = replace(rule.picture, backdrop=picture.backdrop or rule.picture.backdrop)
-    if images.dtype == np.uint8:  # however dark the files are, their white is 255
+    if images.dtype == np.uint8 and picture.mode != "glyph":  # however dark, their white is 255
         rule = replace(rule, bounds=(0, 255), white=(255,))
     return replace(rule, picture=picture, resized=resized)

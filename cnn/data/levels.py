@@ -24,7 +24,7 @@ def measure(blocks: Iterable[Array], name: str = "images") -> Levels:
     lows, highs, whole = [], [], True
     for block in blocks:
         axes = (0, *range(2, block.ndim)) if block.ndim > 2 and block.shape[1] <= 4 else None
-        if block.dtype == np.uint8 and block.max() > 127:
+        if block.dtype == np.uint8 and (block.min(), block.max()) == (0, 255):
             return Levels(np.zeros(1), np.full(1, 255.0), True)
         lows.append(block.min(axes))
         highs.append(block.max(axes))
@@ -65,6 +65,15 @@ def black_and_white(levels: Levels, sample: Array) -> Ends | None:
         if fills and start - slack <= low and high <= end + slack:
             return (float(start),), (float(end),)
     return None
+
+
+def span(levels: Levels, ends: Ends | None) -> bool:
+    """Whether a grey set's levels reach from black to white, or nearly."""
+    if ends is None:
+        return False
+    [black], [white] = ends
+    slack = (white - black) / 10
+    return bool(levels.lows.min() < black + slack and levels.highs.max() > white - slack)
 
 
 def at_depth(values: Array, depth: type[np.generic]) -> Array:

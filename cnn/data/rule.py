@@ -72,7 +72,8 @@ class InputRule:
         low, high = float(found.lows.min()), float(found.highs.max())
         picture, values = infer_picture(sample), "integers" if found.whole else "reals"
         ends = levels.black_and_white(found, sample) if picture else None
-        if picture and picture.mode == "glyph" and not ends:
+        if picture and picture.mode == "glyph" and not levels.span(found, ends):
+            # Glyphs are redrawn from black to white, which is not how these were drawn.
             picture = Picture("stretch", picture.shape, picture.ink)
         rule = cls(shape, picture, values, (low, high), interleaved=interleaved)
         if images.dtype == np.uint8:

@@ -15,6 +15,7 @@ from cnn.data.augment import (
     Turn,
     augment,
 )
+from cnn.data.handwriting import Upstroke
 
 
 def rng(seed=0):
@@ -32,7 +33,7 @@ def ramps(count, height, width):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 @pytest.mark.parametrize(
-    "kind", [k for k in AUGMENTATIONS.values() if k is not RandomCrop], ids=repr
+    "kind", [k for k in AUGMENTATIONS.values() if k not in (RandomCrop, Upstroke)], ids=repr
 )
 def test_a_batch_keeps_its_shape_and_type_and_the_seed_decides(kind, dtype):
     images = batch(1500, dtype=dtype)
@@ -222,3 +223,17 @@ def test_signals_move_along_their_length(change):
     np.testing.assert_allclose(moved[:, 1], steps, atol=0.501)
     assert len(np.unique(steps[:, 3])) > 1
     assert (augment([change], signals, None, rng())[0][:, 0, 10] > 0.999).all()
+
+
+def test_upstroke_draws_down_to_the_left_from_the_top_of_its_share_of_the_ones():
+    images, labels = np.zeros((600, 1, 28, 28), np.uint8), np.arange(600) % 3
+    images[3:, :, 4:24, 13:16] = 255
+    result, same = augment([Upstroke(0.5)], images, labels, rng())
+    changed = (result != images).any(axis=(1, 2, 3))
+    assert same is labels and set(labels[changed]) == {1} and 80 < changed.sum() < 120
+    for ink in result[changed, 0]:
+        stem, top = ink.sum(axis=0).argmax(), np.flatnonzero(ink.max(axis=1) == 255)[0]
+        assert ink[top + 2 : top + 7, : stem - 1].any() and not ink[: top + 15, stem + 4 :].any()
+        assert (
+            np.abs((np.indices(ink.shape) * ink).sum(axis=(1, 2)) / ink.sum() - 13.75).max() < 0.8
+        )

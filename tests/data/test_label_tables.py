@@ -58,6 +58,7 @@ FORMS = {
     "one-hot": table(
         ["filename", " cat", " dog", " emu"], files(), *np.tile(np.eye(3, dtype=int), 8)
     ),
+    "remarks": table(["file", "animal", "Remarks"], files(), KINDS, ["", "", "blurred"] * 8),
     "repeated": CLEAN + CLEAN,
     "total": CLEAN + "Total,24\n",
 }

@@ -7,18 +7,12 @@ from PIL import Image, ImageChops, ImageDraw, ImageOps
 from support.datafiles import read_picture, samples
 
 from benchmarks.photos import photograph
-from cnn.data import load_dataset
 from cnn.data.morphology import regions, spread
 from cnn.data.pictures import Picture, infer_picture
 
 GREY = samples(1, (6, 8))[0][0]
 AS_IS = Picture("crop", (1, 6, 8), "dark")
 MNIST = Picture()
-
-
-@pytest.fixture(scope="module")
-def digits():
-    return load_dataset("mnist").train.images[:2000].copy()
 
 
 def encoded(image, format="PNG", **options):

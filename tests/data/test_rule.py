@@ -269,3 +269,15 @@ def test_bad_files_are_listed_and_the_rest_are_read(tmp_path):
 def test_a_damaged_rule_is_refused(change):
     with pytest.raises(ValueError, match="input rule is damaged"):
         InputRule.from_config(InputRule.of(PIXELS).to_config() | change)
+
+
+@pytest.mark.parametrize(
+    "shade",
+    [lambda x: x // 128, lambda x: x // 16, lambda x: x // 3 * 2, lambda x: 200 - x // 2],
+    ids=["two levels", "16 levels", "dim", "grey on grey"],
+)
+def test_files_of_faint_glyphs_are_not_redrawn_brighter_than_in_training(tmp_path, shade, digits):
+    images = shade(digits[:20])
+    paths = write_set(tmp_path, images[:, 0])
+    for rule in (load_dataset(tmp_path).rule, InputRule.of(images)):
+        np.testing.assert_allclose(seen(rule, paths), trained_on(rule, images))
