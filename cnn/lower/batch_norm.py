@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 
 from cnn.core.arrays import Array
+from cnn.core.parameter import Parameter
 from cnn.graph.node import Node
+from cnn.lower.pointwise import activation_of
 from cnn.plan.builder import Plan, Value
+from cnn_ext.engine import Op
+from cnn_ext.kernels import Kernels
 
 
 def _new_table(plan: Plan, channels: int) -> Array:
@@ -18,37 +22,37 @@ def _new_table(plan: Plan, channels: int) -> Array:
 class PixelPasses:
     """The operations of a batch norm that visit every value."""
 
-    kernels: Any
+    kernels: Kernels
     table: Array
-    relu: bool
     from_batch: bool
+    activation: tuple[int, float, float]
 
-    def moments(self, x: Value) -> Any:
+    def moments(self, x: Value) -> Op:
         return self.kernels.NormMoments(x)
 
-    def forward(self, x: Value, y: Value) -> Any:
-        return self.kernels.NormForward((x, y), self.table, self.relu)
+    def forward(self, x: Value, y: Value) -> Op:
+        return self.kernels.NormForward((x, y), self.table, self.from_batch, *self.activation)
 
-    def gradient_sums(self, x: Value, dy: Value) -> Any:
-        return self.kernels.NormGradientSums((x, dy), self.table, self.relu)
+    def gradient_sums(self, x: Value, dy: Value) -> Op:
+        return self.kernels.NormGradientSums((x, dy), self.table, self.from_batch, *self.activation)
 
-    def backward(self, x: Value, dy: Value, dx: Value) -> Any:
-        return self.kernels.NormBackward((x, dy, dx), self.table, self.relu, self.from_batch)
+    def backward(self, x: Value, dy: Value, dx: Value) -> Op:
+        return self.kernels.NormBackward((x, dy, dx), self.table, self.from_batch, *self.activation)
 
 
 class PlanePasses(PixelPasses):
-    """The same in a planar plan, which has no ReLU."""
+    """The same in a planar plan, which has no activation."""
 
-    def moments(self, x: Value) -> Any:
+    def moments(self, x: Value) -> Op:
         return self.kernels.PlaneMoments((x,), self.table)
 
-    def forward(self, x: Value, y: Value) -> Any:
+    def forward(self, x: Value, y: Value) -> Op:
         return self.kernels.PlaneForward((x, y), self.table)
 
-    def gradient_sums(self, x: Value, dy: Value) -> Any:
+    def gradient_sums(self, x: Value, dy: Value) -> Op:
         return self.kernels.PlaneGradientSums((x, dy), self.table)
 
-    def backward(self, x: Value, dy: Value, dx: Value) -> Any:
+    def backward(self, x: Value, dy: Value, dx: Value) -> Op:
         return self.kernels.PlaneBackward((x, dy, dx), self.table, self.from_batch)
 
 
@@ -61,18 +65,32 @@ def _table_arguments(node: Node, table: Array) -> tuple[Any, ...]:
     return table, node.shape[0], node.arguments["eps"], gamma, beta, *statistics
 
 
-def fold(plan: Plan, node: Node, bias: Array | None) -> tuple[Array, Array]:
-    """The scale and bias with which the convolution before can do the batch norm's work."""
-    table = _new_table(plan, node.shape[0])
-    bias = plan.zeros(table.shape[1]) if bias is None else bias
-    plan.add_setup(plan.kernels.NormTable(*_table_arguments(node, table), bias), "fold")
-    return table[plan.kernels.SCALE], table[plan.kernels.SHIFT]
+def fold(plan: Plan, node: Node, bias: Parameter | None) -> Array:
+    """A table with whose SCALE and SHIFT the convolution before can do the batch norm's work."""
+
+    def make() -> Array:
+        table = _new_table(plan, node.shape[0])
+        shift = bias.storage if bias else plan.zeros(table.shape[1])
+        arguments = *_table_arguments(node, table), shift
+        plan.add_setup(plan.kernels.NormTable(*arguments), "fold")
+        return table
+
+    sources = *node.weights.values(), *filter(None, [bias])
+    return plan.shared(("fold", *node.weights, node.arguments["eps"]), sources, make)
+
+
+def scaled(plan: Plan, dy: Value, table: Array) -> Value:
+    """The gradient behind a folded batch norm."""
+    dx = plan.value(dy.shape)
+    plan.add(plan.kernels.NormBackward((dy, dy, dx), table), "batch norm dx")
+    return dx
 
 
 def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
     kernels, table = plan.kernels, _new_table(plan, node.shape[0])
-    from_batch, relu = node.arguments["from_batch"], bool(node.fused_one("relu"))
-    passes = (PlanePasses if plan.planar else PixelPasses)(kernels, table, relu, from_batch)
+    from_batch = node.arguments["from_batch"]
+    activation = activation_of(plan, node.fused[0]) if node.fused else (-1, 0, 0)
+    passes = (PlanePasses if plan.planar else PixelPasses)(kernels, table, from_batch, activation)
     values = plan.batch * node.size // node.shape[0]  # of one channel
     if not from_batch:
         plan.add_setup(kernels.NormTable(*_table_arguments(node, table)), "table")
@@ -99,8 +117,13 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
                 plan.gradient_of(one) if one and plan.learns(one) else plan.zeros(table.shape[1])
                 for one in affine
             ]
-            plan.add(kernels.NormGradients(partial.sums, table, values, *gradients), "sums")
-            dy = plan.recall(dy) if x.needs_gradient else dy
+            assert partial.sums
+            total = kernels.NormGradients(partial.sums, table, values, *gradients)
+            if from_batch:
+                plan.add(total, "sums")
+                dy = plan.recall(dy) if x.needs_gradient else dy
+            else:  # dx does not wait for the whole batch
+                plan.add_last(total, "sums")
         if x.needs_gradient:
             dx = plan.value(x.shape)
             plan.add(passes.backward(x, dy, dx), "dx")
@@ -113,6 +136,7 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
 def _add_statistics(plan: Plan, node: Node, x: Value, passes: PixelPasses) -> None:
     momentum, count = node.arguments["momentum"], node.weights.get("num_batches_tracked")
     plan.add(moments := passes.moments(x), "statistics")
+    assert moments.sums
     op = plan.kernels.NormStatistics(
         moments.sums,
         -1 if momentum is None else momentum,
@@ -126,18 +150,18 @@ def _add_statistics(plan: Plan, node: Node, x: Value, passes: PixelPasses) -> No
 
 
 def normalize(plan: Plan, node: Node, x: Value) -> Value:
-    kernels, table = plan.kernels, _new_table(plan, x.channels)
-    table[kernels.MEAN, : x.channels] = node.arguments["mean"]
-    table[kernels.SCALE, : x.channels] = np.reciprocal(np.array(node.arguments["std"], float))
-    y = plan.value(x.shape, x.needs_gradient)
-    plan.add(kernels.NormForward((x, y), table, False))
+    """The result lies as x does: a first convolution takes few channels without padding."""
 
-    def add_backward(dy: Value) -> None:
-        dx = plan.value(x.shape)
-        plan.add(kernels.NormBackward((dy, dy, dx), table, False, False), "dx")
-        plan.send(x, dx)
+    def standardize(source: Value, mean: Any, what: str) -> Value:
+        result = plan.value(x.shape, x.needs_gradient, padded=source.pitch % plan.lanes == 0)
+        rows = plan.zeros(2, -(-256 // source.pitch), source.pitch)
+        rows[0, :, : x.channels] = mean
+        rows[1, :, : x.channels] = np.reciprocal(np.array(node.arguments["std"], float))
+        plan.add(plan.kernels.Standardize(source, result, *rows.reshape(2, -1)), what)
+        return result
 
-    plan.on_backward(y, add_backward)
+    y = plan.remakable(lambda: standardize(x, node.arguments["mean"], ""))
+    plan.on_backward(y, lambda dy: plan.send(x, standardize(dy, 0, "dx")))
     return y
 
 

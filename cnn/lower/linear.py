@@ -1,8 +1,7 @@
 """The fully connected layer."""
 
 from cnn.graph.node import Node
-from cnn.lower.conv.geometry import Walk
-from cnn.lower.conv.passes import pack_transposed
+from cnn.lower.conv import lower_linear_on_channels
 from cnn.lower.rearrange import flatten
 from cnn.plan.builder import Plan, Value
 
@@ -13,28 +12,23 @@ def _reads_image(plan: Plan, x: Value, outputs: int) -> bool:
     return len(x.shape) > 1 and x.channels == x.pitch and outputs <= most_outputs
 
 
-def linear(plan: Plan, node: Node, x: Value) -> Value:
+def linear(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
     """With the argument `flattens`, it also does the flatten before it."""
     kernels, weight, bias = plan.kernels, node.weights["weight"], node.weights.get("bias")
     if not node.arguments.get("flattens"):
         if len(x.shape) > 1:
-            raise NotImplementedError("linear on the channels of an image")
+            return lower_linear_on_channels(plan, node, x, residual)
     elif not _reads_image(plan, x, weight.shape[0]):
         plan.name = node.label + " flatten"
         x, plan.name = flatten(plan, x), node.label
     flops, flat, relu = 2 * weight.size, len(x.shape) == 1, bool(node.fused_one("relu"))
+    if flat and not plan.training and plan.batch >= 64 and weight.shape[0] >= 32:
+        return lower_linear_on_channels(plan, node, x, None)  # weights that stay put repay packing
     y = plan.value(node.shape, x.needs_gradient or plan.learns(weight) or plan.learns(bias))
-    matrix, shift = weight.storage if flat else weight.zeros(), bias and bias.storage
+    matrix, shift = weight.storage if flat else weight.zeros(), bias.storage if bias else None
     if not flat:
         plan.add_setup(kernels.ReorderWeights(weight.storage, matrix, x, False), "pack")
-    packing = flat and not plan.training and plan.batch >= 64
-    if packing and y.channels >= 32 and x.channels <= 2048:
-        # Weights that stay put repay packing, which lets a 1×1 convolution do the work.
-        packed, once = pack_transposed(plan, matrix[None], x.channels), Walk(1, 1, [0], [0])
-        op = kernels.Correlate(x, y, once, once, 1, packed, shift, relu)
-    else:
-        op = kernels.LinearForward(x, y, matrix, shift, relu)
-    plan.add(op, "", flops)
+    plan.add(kernels.LinearForward(x, y, matrix, shift, relu), "", flops)
 
     def add_backward(dy: Value) -> None:
         if plan.learns(weight):

@@ -7,9 +7,10 @@ so what one operation writes is still in cache when the next reads it.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cnn.core import runtime
 from cnn_ext.engine import MAX_PIECES, Op
 
-ENOUGH_GROUPS = 16  # a chain is worth more than a finer split than this
+ENOUGH_GROUPS = 8  # a chain is worth more than a finer split than this
 PIECE_CYCLES = 12_000  # less work than this does not repay waking a thread
 SLICE_REALS = 24_000  # of the operation that touches most, so that it stays in the level-2 cache
 SLICE_CYCLES = 300_000_000  # Ctrl-C is answered between two slices
@@ -40,12 +41,33 @@ class Stage:
         return any(op.sums is not None for op in self.ops)
 
 
+class Load(NamedTuple):
+    """Of some operations together."""
+
+    cost: float = 0
+    grain: int = 1
+
+    def plus(self, ops: list[Op]) -> "Load":
+        grain = max(self.grain, *(op.grain for op in ops))
+        return Load(self.cost + sum(op.cost for op in ops), grain)
+
+    @property
+    def wanted_pieces(self) -> int:
+        return _power_of_two(min(self.cost // PIECE_CYCLES, MAX_PIECES))
+
+    def possible_groups(self, batch: int) -> int:
+        return _power_of_two(batch // self.grain)
+
+
 def schedule(steps: list[Step], batch: int) -> list[Stage]:
     stages: list[Stage] = []
     chain: list[Op] = []
     waiting: list[Stage] = []
+    load = Load()
 
     def end_chain() -> None:
+        nonlocal load
+        load = Load()
         if chain:
             stages.append(_chain_stage(chain.copy(), batch))
         stages.extend(waiting)
@@ -57,11 +79,12 @@ def schedule(steps: list[Step], batch: int) -> list[Stage]:
             continue
         if ops[0].whole:
             end_chain()
-            stages.append(Stage(ops, 1, batch, parts=_wanted_pieces(ops)))
+            stages.append(Stage(ops, 1, batch, parts=Load().plus(ops).wanted_pieces))
             continue
         alone = _shared_stage(ops[0], batch)
-        if alone is None and _chain_takes(chain, ops[0], batch):
+        if alone is None and (not chain or _chain_takes(load, ops[0], batch)):
             chain.append(ops[0])
+            load = load.plus(ops)
         elif can_wait:
             waiting.append(alone or _chain_stage(ops, batch))
         else:
@@ -70,33 +93,27 @@ def schedule(steps: list[Step], batch: int) -> list[Stage]:
                 stages.append(alone)
             else:
                 chain.append(ops[0])
+                load = load.plus(ops)
     end_chain()
     return stages
-
-
-def _wanted_pieces(ops: list[Op]) -> int:
-    return _power_of_two(min(sum(op.cost for op in ops) // PIECE_CYCLES, MAX_PIECES))
-
-
-def _possible_groups(ops: list[Op], batch: int) -> int:
-    return _power_of_two(batch // max(op.grain for op in ops))
 
 
 def _power_of_two(limit: float) -> int:
     return 1 << (max(int(limit), 1).bit_length() - 1)
 
 
-def _chain_takes(chain: list[Op], op: Op, batch: int) -> bool:
+def _chain_takes(chain: Load, op: Op, batch: int) -> bool:
     """Whether `op` can join without either side losing parallelism that it needs."""
-    together = _possible_groups([*chain, op], batch)
-    return not chain or all(
-        together >= min(_possible_groups(side, batch), _wanted_pieces(side), ENOUGH_GROUPS)
-        for side in (chain, [op])
+    together = chain.plus([op]).possible_groups(batch)
+    return all(
+        together >= min(side.possible_groups(batch), side.wanted_pieces, ENOUGH_GROUPS)
+        for side in (chain, Load().plus([op]))
     )
 
 
 def _chain_stage(ops: list[Op], batch: int) -> Stage:
-    groups = min(_possible_groups(ops, batch), _wanted_pieces(ops))
+    load = Load().plus(ops)
+    groups = min(load.possible_groups(batch), load.wanted_pieces)
     touched = max(sum(tensor.size for tensor in set(op.tensors)) for op in ops)
     slice_size = max(_power_of_two(SLICE_REALS // touched), *(op.grain for op in ops))
     stage = Stage(ops, groups, min(slice_size, _longest_slice(ops, batch)), chained=True)
@@ -112,11 +129,16 @@ def _longest_slice(ops: list[Op], batch: int) -> int:
 
 def _shared_stage(op: Op, batch: int) -> Stage | None:
     """A stage for `op` alone, if the batch has too few samples to share its work out."""
-    wanted, groups = _wanted_pieces([op]), _possible_groups([op], batch)
+    load = Load().plus([op])
+    wanted, groups = load.wanted_pieces, load.possible_groups(batch)
     if groups >= min(wanted, ENOUGH_GROUPS):
         return None
     parts = _power_of_two(min(wanted // groups, op.max_parts))
     blocks = _power_of_two(min(wanted // (groups * parts), op.max_blocks))
     if parts * blocks == 1:
         return None
+    # Blocks change no bit of a result, and each repeats some copying: have no more than are needed.
+    threads = runtime.max_threads
+    needed = threads if threads == _power_of_two(threads) else 4 * threads
+    blocks = min(blocks, _power_of_two(needed // (groups * parts)))
     return Stage([op], groups, _longest_slice([op], batch), parts, blocks)

@@ -49,8 +49,7 @@ def start_plan(
     users = graph.users()
 
     def read(node: Node, port: int) -> Value:
-        dense = all(u and u.op == "conv" and u.arguments["groups"] == 1 for u in users[node])
-        padded = not (dense and users[node] and node.shape[0] < FEW_CHANNELS)
+        padded = node.shape[0] >= FEW_CHANNELS or not _is_only_splat(node, users)
         shape = (1, node.shape[0], node.size // node.shape[0]) if planar else node.shape
         value = plan.value(shape, input_gradient, padded=padded)
         return plan.read(value, port, node.arguments.get("shape"))
@@ -59,6 +58,18 @@ def start_plan(
     # A later `backward` has no x at its port.
     inputs = [reader() if input_gradient else plan.remakable(reader) for reader in readers]
     return plan, inputs, lower(graph, plan, inputs)
+
+
+def _is_only_splat(node: Node, users: dict[Node, list[Node | None]]) -> bool:
+    """Whether only dense convolutions read it, at most with a `Normalize` between."""
+
+    def splats(user: Node | None) -> bool:
+        if user is not None and user.op == "normalize":
+            return _is_only_splat(user, users)
+        dense = user is not None and user.op == "conv" and user.arguments["groups"] == 1
+        return dense and user is not None and node not in user.inputs[1:]
+
+    return bool(users[node]) and all(map(splats, users[node]))
 
 
 def _takes_unpadded(node: Node, lanes: int) -> bool:

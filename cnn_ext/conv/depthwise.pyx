@@ -1,227 +1,276 @@
 # Depthwise convolution: each channel has a kernel of its own, so a vector of channels is simply
-# multiplied by a vector of weights. There is too little arithmetic to repay a padded copy.
-# Instead the output is cut into regions, each with a list of the taps that fall on the image.
-# The channels need no padding if they fill a vector.
+# multiplied by a vector of weights. The channels need no padding if they fill a vector.
+#
+# A strip of neighbouring outputs stays in registers. For each line of the kernel, one load of an
+# input serves every tap that meets it. A line is a kernel row or, where that has an unusual width,
+# stride or dilation, a single tap. There is too little arithmetic to repay a padded copy.
+#
+# Groups of a few channels work the same way, if whole groups fill a vector: there is then a line
+# for each in channel of the group too, which a permutation spreads over its group's lanes.
 
 from libc.string cimport memset
 
+from cnn_ext.conv.epilogue cimport Epilogue, finish_at
 from cnn_ext.conv.sweep cimport Axis, axis_of
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
+from cnn_ext.tile.tile cimport Finish, finished
 from cnn_ext.vectors.simd cimport (
-    LANES, at, claim, load, real, relu, splat, store, sums_at, unshared, vec, vector_start,
-    vectors_in, vfma, whole_vectors,
+    LANES, at, claim, fetch, load, load_bits, mask, opaque, real, real_bits, splat, store, sums_at,
+    unshared, vec, vector_start, vectors_in, vfma_into, whole_vectors,
 )
-
-import itertools
 
 import numpy as np
 
+
+cdef extern from "cnn_ext/vectors/lanes.h" nogil:
+    vec permute(vec value, mask lanes)
+
 cdef enum:
-    HELD_TAPS = 9  # in registers at once
+    LONGEST = 8  # strip; the other length is 7
+    WIDEST = 7   # line
 
-# Output positions that share a list of taps, of at most HELD_TAPS. A longer list is continued
-# by further regions.
-cdef struct Region:
-    Index top, bottom, left, right, first_tap, taps, begins, ends
+cdef struct Line:
+    Index row, column  # of its first input, from a position's own
+    Index member       # the in channel, within its group
+    Index weights      # where its first tap is, in rows of the weights
 
-cdef struct Tap:
-    Index source, weight  # offsets
+# The sizes of the innermost loops. As constants, they keep the sums in registers.
+cdef struct Form:
+    int length, taps
+    Index step
+    bint grouped, gradient
 
-# Some rows of a region in one sample.
-cdef struct Patch:
-    const real* source
+cdef struct Strip:
+    const real* sample  # of the source
     real* target
-    const Tap* taps
-    Index count, rows, columns, source_row, source_column, target_row, target_column
-    Index ahead  # in the target, to the next block
-    bint begins, ends
-
-
-cdef list runs_of(walk, Index size):
-    """(start, stop, [(tap, offset)]) for each run of positions whose taps on the image agree."""
-    runs, start = [], 0
-    taps = list(zip(walk.taps, walk.offsets))
-    live = [[t for t in taps if 0 <= i * walk.step + t[1] < size] for i in range(walk.count)]
-    for inside, same in itertools.groupby(live):
-        runs.append((start, start + len(list(same)), inside))
-        start = runs[len(runs) - 1][1]
-    return runs
+    Index row, column, count  # in the source, and how many of its positions are real
+    Span vectors
+    real* weights  # or their partial sums
+    Finish finish
 
 
 cdef class DepthwiseSweep(Op):
-    cdef Tensor source, target
-    cdef Axis down, across
-    cdef const Index[:, ::1] regions, taps
-    cdef Index block_rows
+    """`members` is the number of channels in a group. Weights are [tap][member][channel]."""
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index kernel_width,
-                 Index tap_step):
+    cdef Tensor source, target
+    cdef Epilogue epilogue
+    cdef Axis down, across
+    cdef Index height, width, target_width, members, length, taps, strips
+    cdef const Index[:, ::1] lines
+    cdef const real_bits[:, ::1] spreads  # for each member, the permutation
+    cdef real[:, ::1] weights
+    cdef Index tap_step
+    cdef real zeros[16]
+
+    def __init__(self, Tensor source, Tensor target, down, across, Index members):
         self.source, self.target, self.tensors = source, target, (source, target)
-        self.down, self.across = axis_of(down), axis_of(across)
-        regions, taps = [], []
-        for (top, bottom, rows), (left, right, columns) in itertools.product(
-            runs_of(down, source.height), runs_of(across, source.width)
-        ):
-            live = [((y * source.width + x) * source.pitch, (i * kernel_width + j) * tap_step)
-                    for i, y in rows for j, x in columns]
-            for start in range(0, max(len(live), 1), HELD_TAPS):
-                held = live[start : start + HELD_TAPS]
-                regions.append((top, bottom, left, right, len(taps), len(held), start == 0,
-                                start + HELD_TAPS >= len(live)))
-                taps += held
-        self.regions, self.taps = np.array(regions, np.intp), np.array(taps + [(0, 0)], np.intp)
-        self.block_rows = max(1, 3072 // (source.width * source.pitch * down.step))
-        self.max_parts = down.count
+        self.height, self.width, self.target_width = source.height, source.width, target.width
+        if source.width == target.width == len(across.taps) == 1 and across.offsets[0] == 0:
+            down, across = across, down  # a column of pixels lies as a row does
+            self.height, self.width, self.target_width = 1, source.height, target.height
+        self.down, self.across, self.members = axis_of(down), axis_of(across), members
+        wide = len(across.taps)
+        forms = [(3, 1), (3, 2)] + [(2, 1), (5, 1), (5, 2), (7, 1)] * (members == 1)
+        self.taps = wide if wide == self.across.reach and (wide, across.step) in forms else 1
+        self.lines = np.array([
+            (down.offsets[i], across.offsets[j], member, (i * wide + j) * members + member)
+            for i in range(len(down.taps)) for j in range(0, wide, self.taps)
+            for member in range(members)
+        ] + [(0, 0, 0, 0)], np.intp)
+        self.spreads = (np.arange(LANES) // members * members
+                        + np.arange(members)[:, None]).astype(f"i{sizeof(real)}")
+        self.strips = ceil_div(across.count, LONGEST)
+        self.length = 7 if 7 * self.strips >= across.count else LONGEST
+        self.max_parts = down.count * self.strips
         self.cost = (<double>source.count * down.count * across.count * source.pitch / LANES
-                     * (len(down.taps) * len(across.taps) + 2))
+                     * (0.6 * len(down.taps) * wide * members + 2))
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.down.count, job.part, job.parts)
-        cdef Index pitch = self.source.pitch, n, block, i, top, start, stop
-        cdef const Region* region
-        cdef Patch patch
-        if job.fresh and self.sums is not None:
-            memset(sums_at(self.sums, job), 0, self.sums.size * sizeof(real))
-        patch.source_row = self.down.step * self.source.width * pitch
-        patch.target_row = self.down.stride * self.target.width * pitch
-        patch.source_column = self.across.step * pitch
-        patch.target_column = self.across.stride * pitch
+        cdef Index pitch = self.source.pitch, n, _, row, strip, column
+        cdef bint gradient = self.sums is not None
+        # The 1×1 convolution before it will have shared its work out by the same rule.
+        cdef bint by_channels = not gradient and self.height * self.width * job.count < pitch
+        cdef Span mine = share(self.max_parts, job.part, 1 if by_channels else job.parts)
+        cdef Strip s
+        s.vectors = share(vectors_in(pitch), job.part, job.parts if by_channels else 1)
+        s.weights = sums_at(self.sums, job) if gradient else &self.weights[0, 0]
+        if gradient and job.fresh:
+            memset(s.weights, 0, self.sums.size * sizeof(real))
         for n in range(job.count):
-            for block in range(ceil_div(mine.stop - mine.start, self.block_rows)):
-                start = mine.start + block * self.block_rows
-                stop = min(start + self.block_rows, mine.stop)
-                # Past this job's rows, the lines belong to another thread.
-                patch.ahead = self.block_rows * patch.target_row
-                if job.parts > 1 and stop + self.block_rows > mine.stop:
-                    patch.ahead = 0
-                for i in range(self.regions.shape[0]):
-                    region = <const Region*>&self.regions[i, 0]
-                    top = max(region.top, start)
-                    patch.rows = min(region.bottom, stop) - top
-                    if patch.rows <= 0:
-                        continue
-                    patch.columns = region.right - region.left
-                    patch.begins, patch.ends = region.begins, region.ends
-                    patch.taps = <const Tap*>&self.taps[region.first_tap, 0]
-                    patch.count = region.taps
-                    patch.source = (at(self.source, job) + n * self.source.size
-                                    + top * patch.source_row + region.left * patch.source_column)
-                    patch.target = (
-                        at(self.target, job) + n * self.target.size
-                        + (self.down.first * self.target.width + self.across.first) * pitch
-                        + top * patch.target_row + region.left * patch.target_column)
-                    self.visit(job, patch)
+            s.sample = at(self.source, job) + n * self.source.size
+            row, strip = mine.start // self.strips, mine.start % self.strips
+            for _ in range(mine.start, mine.stop):
+                column = strip * self.length
+                s.row, s.column = row * self.down.step, column * self.across.step
+                s.count = min(self.across.count - column, self.length)
+                s.target = at(self.target, job) + n * self.target.size + pitch * (
+                    (self.down.first + row * self.down.stride) * self.target_width
+                    + self.across.first + column * self.across.stride)
+                self.visit(job, &s)
+                strip += 1
+                if strip == self.strips:
+                    row, strip = row + 1, 0
 
-    cdef void visit(self, const Job* job, Patch patch) noexcept nogil:
+    cdef void visit(self, const Job* job, Strip* s) noexcept nogil:
         pass
 
 
 cdef class DepthwiseCorrelate(DepthwiseSweep):
-    """target = bias + (weight * scale) swept over source, then ReLU if `rectify`."""
+    """target = the epilogue of the weights swept over source."""
 
-    cdef const real[:, :, ::1] weight
-    cdef const real[::1] scale, bias
-    cdef bint scaled, biased, rectify
+    def __init__(self, Tensor source, Tensor target, down, across, Index members,
+                 real[:, ::1] weights, Epilogue epilogue):
+        super().__init__(source, target, down, across, members)
+        self.weights, self.tap_step, self.epilogue = weights, weights.shape[1], epilogue
+        self.tensors += epilogue.tensors
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index kernel_width,
-                 const real[:, :, ::1] weight, const real[::1] scale or None,
-                 const real[::1] bias or None, bint rectify):
-        super().__init__(source, target, down, across, kernel_width, weight.shape[2])
-        self.weight, self.scale, self.bias, self.rectify = weight, scale, bias, rectify
-        self.scaled, self.biased = scale is not None, bias is not None
-
-    cdef void visit(self, const Job* job, Patch patch) noexcept nogil:
-        if patch.count > 6:
-            correlate_patch(self, patch, HELD_TAPS)
-        elif patch.count > 4:
-            correlate_patch(self, patch, 6)
-        elif patch.count > 2:
-            correlate_patch(self, patch, 4)
-        elif patch.count:
-            correlate_patch(self, patch, 2)
-        else:
-            correlate_patch(self, patch, 0)
-
-
-cdef inline void correlate_patch(DepthwiseCorrelate op, Patch patch, int held) noexcept nogil:
-    """Spare registers repeat the last tap with a weight of zero."""
-    cdef vec weights[HELD_TAPS]
-    cdef Index offsets[HELD_TAPS]
-    cdef vec bias = splat(0), total
-    cdef bint rectify = op.rectify and patch.ends
-    cdef const real* source
-    cdef real* target
-    cdef Index pitch = op.source.pitch, v, c, row, _
-    cdef int t
-    for t in range(held):
-        offsets[t] = patch.taps[min(t, patch.count - 1)].source
-    for v in range(vectors_in(pitch)):
-        c = vector_start(v, pitch)
-        for t in range(held):
-            weights[t] = splat(0)
-            if t < patch.count:
-                weights[t] = load(&op.weight[0, 0, c] + patch.taps[t].weight)
-            if op.scaled:
-                weights[t] = weights[t] * load(&op.scale[c])
-            if not patch.begins:
-                weights[t] = unshared(v, pitch, weights[t])
-        if op.biased:
-            bias = load(&op.bias[c])
-        for row in range(patch.rows):
-            source = patch.source + row * patch.source_row + c
-            target = patch.target + row * patch.target_row + c
-            for _ in range(patch.columns):
-                total = bias
-                if not patch.begins:
-                    total = load(target)
-                for t in range(held):
-                    total = vfma(load(source + offsets[t]), weights[t], total)
-                if rectify:
-                    total = relu(total)
-                store(target, total)
-                claim(target + patch.ahead)
-                source += patch.source_column
-                target += patch.target_column
+    cdef void visit(self, const Job* job, Strip* s) noexcept nogil:
+        s.finish = finish_at(self.epilogue, self.target, s.target, 0, job)
+        with_line(self, s, False)
+        if self.epilogue.late:
+            self.epilogue.run_late(s.target, s.count, self.across.stride * self.target.pitch,
+                                   Span(s.vectors.start * LANES, s.vectors.stop * LANES))
 
 
 cdef class DepthwiseWeightGradient(DepthwiseSweep):
-    """Partial sums of x * dy, as [tap][channel]."""
+    """Partial sums of x * dy."""
 
-    def __init__(self, Tensor x, Tensor dy, down, across):
-        super().__init__(x, dy, down, across, len(across.taps), whole_vectors(x.pitch))
-        self.sums = Tensor(0, x.channels, len(down.taps) * len(across.taps), 1,
-                           whole_vectors(x.pitch))
+    def __init__(self, Tensor x, Tensor dy, down, across, Index members):
+        super().__init__(x, dy, down, across, members)
+        self.tap_step = whole_vectors(x.pitch)
+        self.sums = Tensor(0, x.channels, len(down.taps) * len(across.taps) * members, 1,
+                           self.tap_step)
 
-    cdef void visit(self, const Job* job, Patch patch) noexcept nogil:
-        if patch.count > 6:
-            accumulate_patch(patch, self.source.pitch, sums_at(self.sums, job), HELD_TAPS)
-        elif patch.count:
-            accumulate_patch(patch, self.source.pitch, sums_at(self.sums, job), 6)
+    cdef void visit(self, const Job* job, Strip* s) noexcept nogil:
+        with_line(self, s, True)
 
 
-cdef inline void accumulate_patch(Patch patch, Index pitch, real* sums, int held) noexcept nogil:
-    cdef vec totals[HELD_TAPS]
-    cdef Index offsets[HELD_TAPS]
-    cdef const real* x
-    cdef const real* dy
-    cdef real* target
-    cdef Index v, c, row, _
-    cdef int t
-    for t in range(held):
-        offsets[t] = patch.taps[min(t, patch.count - 1)].source
-    for v in range(vectors_in(pitch)):
+cdef inline void with_line(DepthwiseSweep op, const Strip* s, bint gradient) noexcept nogil:
+    cdef Index step = op.across.step
+    if op.members > 1:
+        if op.taps == 1:
+            with_length(op, s, Form(0, 1, step, True, gradient))
+        elif step == 1:
+            with_length(op, s, Form(0, 3, 1, True, gradient))
+        else:
+            with_length(op, s, Form(0, 3, 2, True, gradient))
+    elif op.taps == 3 and step == 1:
+        with_length(op, s, Form(0, 3, 1, False, gradient))
+    elif op.taps == 3:
+        with_length(op, s, Form(0, 3, 2, False, gradient))
+    elif op.taps == 5 and step == 1:
+        with_length(op, s, Form(0, 5, 1, False, gradient))
+    elif op.taps == 5:
+        with_length(op, s, Form(0, 5, 2, False, gradient))
+    elif op.taps == 7:
+        with_length(op, s, Form(0, 7, 1, False, gradient))
+    elif op.taps == 2:
+        with_length(op, s, Form(0, 2, 1, False, gradient))
+    else:
+        with_length(op, s, Form(0, 1, step, False, gradient))
+
+
+cdef inline void with_length(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
+    if op.length == 7:
+        form.length = 7
+        sweep_strip(op, s, form)
+    else:
+        form.length = LONGEST
+        sweep_strip(op, s, form)
+
+
+cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
+    """`strip` holds the outputs' sums or, for the weight gradient, dy."""
+    cdef vec strip[LONGEST]
+    cdef Index pitch = op.source.pitch, step = op.across.stride * pitch, v, c, k
+    cdef Index next_row = op.down.stride * op.target_width * pitch
+    cdef const Line* lines = <const Line*>&op.lines[0, 0]
+    cdef real* y
+    cdef int i
+    for v in range(s.vectors.start, s.vectors.stop):
         c = vector_start(v, pitch)
-        for t in range(held):
-            totals[t] = splat(0)
-        for row in range(patch.rows):
-            x = patch.source + row * patch.source_row + c
-            dy = patch.target + row * patch.target_row + c
-            for _ in range(patch.columns):
-                for t in range(held):
-                    totals[t] = vfma(load(x + offsets[t]), load(dy), totals[t])
-                x += patch.source_column
-                dy += patch.target_column
-        for t in range(held):
-            if t < patch.count:
-                target = sums + patch.taps[t].weight + c
-                store(target, load(target) + unshared(v, pitch, totals[t]))
+        y = s.target + c
+        for i in range(form.length):
+            strip[i] = splat(0)
+            if form.gradient and i < s.count:
+                strip[i] = load(y)
+                if c < v * LANES:
+                    strip[i] = unshared(v, pitch, strip[i])
+                fetch(y + next_row)
+            elif not form.gradient:
+                strip[i] = load(s.finish.bias + c) if s.finish.bias else splat(0)
+                claim(y)
+            y = opaque(y + step)
+        for k in range(op.lines.shape[0] - 1):
+            if <size_t>(s.row + lines[k].row) < <size_t>op.height:
+                slide(op, s, &lines[k], c, strip, form)
+        y = s.target + c
+        for i in range(0 if form.gradient else form.length):
+            if i < s.count:
+                store(y, finished(&s.finish, strip[i], y - s.target))
+                y = opaque(y + step)
+
+
+cdef inline void slide(DepthwiseSweep op, const Strip* s, const Line* line, Index c, vec* strip,
+                       Form form) noexcept nogil:
+    """strip[i] += x[i * step + j] * taps[j] or, for the gradient, taps[j] += x[…] * strip[i]."""
+    cdef vec taps[WIDEST]
+    cdef vec value
+    cdef Index pitch = op.source.pitch, width = op.width, column = s.column + line.column
+    cdef Index skip = form.step if form.taps == 1 else 1
+    cdef Index step = 1 if form.taps == 1 else form.step
+    cdef Index tap_step = op.tap_step * (op.members if form.grouped else 1)
+    cdef const real* x = s.sample + ((s.row + line.row) * width + column) * pitch + c
+    cdef real* weights = s.weights + line.weights * op.tap_step + c
+    cdef int i, j
+    for j in range(form.taps):
+        taps[j] = splat(0) if form.gradient else load(weights + j * tap_step)
+    for i in range((form.length - 1) * step + form.taps):
+        value = load(x if <size_t>column < <size_t>width else op.zeros)
+        x, column = opaque(x + skip * pitch), column + skip
+        if form.grouped:
+            value = permute(value, load_bits(&op.spreads[line.member, 0]))
+        for j in range(form.taps):
+            if i >= j and (i - j) % step == 0 and (i - j) // step < form.length:
+                if form.gradient:
+                    taps[j] = vfma_into(value, strip[(i - j) // step], taps[j])
+                else:
+                    strip[(i - j) // step] = vfma_into(value, taps[j], strip[(i - j) // step])
+    for j in range(form.taps if form.gradient else 0):
+        store(weights + j * tap_step, load(weights + j * tap_step) + taps[j])
+
+
+cdef class DepthwiseWeights(Op):
+    """Copies the chosen taps. `transposed` swaps in and out channels within each group, for dx.
+
+    `scale` folds a batch norm in.
+    """
+
+    cdef const real[:, :, ::1] weight
+    cdef const Index[::1] taps
+    cdef const real[::1] scale
+    cdef real[:, ::1] target
+    cdef Index channels
+    cdef bint transposed, scaled
+
+    def __init__(self, const real[:, :, ::1] weight, Index channels, const Index[::1] taps,
+                 bint transposed, const real[::1] scale or None, real[:, ::1] target):
+        self.weight, self.channels, self.taps, self.target = weight, channels, taps, target
+        self.transposed = transposed and weight.shape[1] > 1
+        self.scale, self.scaled = scale, scale is not None
+        self.whole, self.cost = True, <double>target.shape[0] * channels
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Index members = self.weight.shape[1], row, tap, member, c
+        cdef Span mine = share(self.taps.shape[0] * members, job.part, job.parts)
+        for row in range(mine.start, mine.stop):
+            tap, member = self.taps[row // members], row % members
+            if self.transposed:  # `members` is a power of two
+                for c in range(self.channels):
+                    self.target[row, c] = self.weight[tap, c & (members - 1),
+                                                      (c & -members) + member]
+            else:
+                for c in range(self.channels):
+                    self.target[row, c] = self.weight[tap, member, c]
+            for c in range(self.channels if self.scaled else 0):
+                self.target[row, c] *= self.scale[c]

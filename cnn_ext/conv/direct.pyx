@@ -3,16 +3,23 @@
 #                  rows m           depth k               columns n
 #     y            output pixels    taps × in channels    out channels    Correlate
 #     dx           input pixels     taps × out channels   in channels     Correlate, taps mirrored
-#     dweight      taps × in ch.    output pixels         out channels    ConvWeightGradient
+#     dweight      taps × in ch.    output pixels         out channels    DirectWeightGradient
 #
 # Weights are [tap][in channel of the group][out channel], and a tap is one kernel position.
+# In bfloat16, the depth is paired: neighbouring channels, or the two halves of a block's pixels.
 
-from cnn_ext.conv.sweep cimport Filter, Sweep, affordable_sums
+from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
+from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
-from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Product
-from cnn_ext.vectors.max2x2 cimport beside, halve_rows
-from cnn_ext.vectors.simd cimport at, real, sums_at, whole_vectors
+from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product
+from cnn_ext.vectors.bfloat16 cimport pair_rows
+from cnn_ext.vectors.copying cimport copy_rows
+from cnn_ext.vectors.max2x2 cimport halve_rows
+from cnn_ext.vectors.simd cimport LANES, at, real, sums_at, whole_vectors
+
+cdef enum:
+    NEAR_REALS = 32768  # a tensor or weights this small are likely to be in the level-2 cache
 
 
 cdef class Correlate(Filter):
@@ -21,87 +28,137 @@ cdef class Correlate(Filter):
     cdef const Index[::1] target_pixels
     cdef Index band, band_start  # the rows that are pooled at once, and their place in `scratch`
 
-    def __init__(self, Tensor source, Tensor target, down, across, *arguments):
-        super().__init__(source, target, down, across, *arguments)
+    def __init__(self, Tensor source, Tensor target, down, across, Index groups,
+                 const real[::1] packed, Epilogue epilogue, bint bfloat16=False):
+        super().__init__(source, target, down, across, groups, packed, epilogue, bfloat16)
         if self.pooled:
             self.band = 2 * max(ceil_div(48, across.count), 1024 // (across.count * target.pitch))
-            self.band_start = ceil_div(self.padded * self.block_samples * self.plane, 16) * 16
-            self.scratch = Tensor(1, self.band_start + self.band * across.count * target.pitch)
+            self.band_start = self.reserve(self.band * across.count * target.pitch)
             self.target_pixels = offsets(self.band * across.count, target.pitch)
         else:
             self.target_pixels = self.block_offsets(
                 target.size, down.stride * target.width * target.pitch,
                 across.stride * target.pitch)
 
-    cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
-                    Span columns, bint first) noexcept nogil:
-        if not self.pooled:
-            self.correlate(window, &self.pixels[0], pixels, target, columns, self.rectify)
-            return
-        cdef real* band = at(self.scratch, job) + self.band_start
-        cdef Index width = self.across.count, done = 0, left = pixels // width, rows
-        while left:
-            rows = min(self.band, left)
-            self.correlate(window, &self.pixels[done], rows * width, band, columns, False)
-            halve_rows(band, width * self.target.pitch, self.target, rows // 2, columns, target,
-                       beside(self.winners, self.target, target, job), self.rectify)
-            target += rows * width // 4 * self.target.pitch
-            done, left = done + rows * width, left - rows
-
-    cdef void correlate(self, const real* window, const Index* pixels, Index count, real* target,
-                        Span columns, bint rectify) noexcept nogil:
+    cdef void visit(self, const Job* job, const Block* block, Span columns) noexcept nogil:
         cdef Product p = empty_product()
-        cdef Index group, channel
-        p.a_rows, p.a_steps, p.c_rows = pixels, &self.taps[0], &self.target_pixels[0]
-        p.rows, p.depth, p.columns = count, self.depth, columns.stop - columns.start
+        p.a_steps, p.depth, p.c_rows = &self.taps[0], self.depth, &self.target_pixels[0]
         p.b_step = panel_step(self.outputs)
-        p.b_panel = self.depth * p.b_step
-        p.rectify, p.in_runs = rectify, self.inputs % RUN_STEPS == 0
+        p.b_panel, p.columns = self.depth * p.b_step, columns.stop - columns.start
+        p.bfloat16, p.in_runs = self.paired, self.inputs % RUN_STEPS == 0
+        p.a, p.b = block.window, &self.packed[columns.start // PANEL * p.b_panel]
+        if self.pooled:
+            self.pool_bands(job, block, columns, &p)
+        else:
+            self.store_groups(job, block, columns, &p)
+
+    cdef void store_groups(self, const Job* job, const Block* block, Span columns,
+                           Product* p) noexcept nogil:
+        """A group's last vector runs on into the next group, which then overwrites it."""
+        cdef Index group, channel, size = packed_size(self.depth, self.outputs)
+        p.a_rows, p.rows = &self.pixels[0], block.pixels
+        p.far = self.target.size > NEAR_REALS
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
-            p.a = window + group * self.inputs
-            p.b = (&self.packed[0] + group * packed_size(self.depth, self.outputs)
-                   + columns.start // PANEL * p.b_panel)
-            p.c = target + channel
-            if self.biased:
-                p.bias = &self.bias[0] + channel
-            multiply(&p)
+            p.c, p.columns = block.target + channel, min(p.columns, self.target.pitch - channel)
+            p.finish = finish_at(self.epilogue, self.target, p.c, channel, job)
+            if self.packed.shape[0] > NEAR_REALS:
+                p.next_b = p.b + ceil_div(p.columns, PANEL) * p.b_panel
+            multiply(p)
+            p.a, p.b = p.a + self.inputs, p.b + size
+        if self.epilogue.late:
+            self.run_late(block, columns if self.groups == 1 else Span(0, self.target.pitch))
+
+    cdef void pool_bands(self, const Job* job, const Block* block, Span columns,
+                         Product* p) noexcept nogil:
+        cdef real* band = at(self.scratch, job) + self.band_start
+        cdef real* y = block.target
+        cdef Index width = self.across.count, left = block.samples * block.rows, rows
+        p.a_rows, p.c = &self.pixels[0], band + columns.start
+        p.finish.bias = finish_at(self.epilogue, self.target, y, columns.start, job).bias
+        while left:
+            rows = min(self.band, left)
+            p.rows = rows * width
+            multiply(p)
+            halve_rows(band, width * self.target.pitch, self.target, rows // 2, columns, y,
+                       beside(self.epilogue.argmax, self.target, y, job),
+                       self.epilogue.finish.clamps)
+            y += rows * width // 4 * self.target.pitch
+            p.a_rows, left = p.a_rows + p.rows, left - rows
 
 
-cdef class ConvWeightGradient(Sweep):
+cdef class DirectWeightGradient(GradientSweep):
     """Partial sums of x * dy, as [tap][in channel][group][out channel]."""
 
-    def __init__(self, Tensor x, Tensor dy, down, across, Index groups, bint pooled=False):
+    cdef const Index[::1] sums_rows
+    cdef Index panel_start  # in `scratch`
+    cdef bint bfloat16
+
+    def __init__(self, Tensor x, Tensor dy, down, across, Index groups, bint bfloat16=False):
         # This Product steps from pixel to pixel, and in powers of two they share a cache set.
         # A gap takes a copy, which pays if each pixel is then read often enough.
-        often = dy.pitch * len(down.offsets) * len(across.offsets) >= 64 * down.step * across.step
-        gap = 16 if x.pitch % 64 == 0 and often and dy.count >= 16 else 0
-        super().__init__(x, dy, down, across, groups, gap, pooled)
-        self.sums = Tensor(0, self.outputs, self.depth, self.groups, whole_vectors(self.outputs))
-        self.overread = dy if groups > 1 else None
-        self.sums_rows = offsets(self.depth, self.groups * self.sums.pitch)
-        sets = affordable_sums(self.sums.size, dy.count * down.count * across.count, 192)
-        self.grain = ceil_div(dy.count, sets)
-        self.max_parts = max(1, min(dy.height, sets // dy.count))
-        rows = 72  # in a block; more if each block must first copy the window
-        if self.padded:
-            rows = max(rows, 64 * down.step * across.step * x.pitch // dy.pitch)
-        self.max_blocks = max(1, self.depth // rows)
+        taps, steps = len(down.offsets) * len(across.offsets), down.step * across.step
+        often = dy.pitch * taps >= 64 * min(taps, steps)
+        super().__init__(x, dy, down, across, groups, False, 400 if bfloat16 else 200,
+                         LINE if x.pitch % 64 == 0 and often else 0)
+        self.bfloat16, self.overread = bfloat16, dy if groups > 1 else x if bfloat16 else None
+        if bfloat16 and not self.copied:
+            self.reserve(self.pixels[self.pixels.shape[0] - 1] + self.taps[self.depth - 1] + LANES)
+        self.panel_start = self.reserve(self.pixels.shape[0] * PANEL)
+        sums = Tensor(0, self.outputs, self.depth, groups, whole_vectors(self.outputs))
+        self.keep_sums(sums, 192)
+        self.sums_rows = offsets(self.depth, groups * self.sums.pitch)
+        self.max_blocks = max(self.depth // 72, groups * ceil_div(self.outputs, PANEL))
+        self.cost /= 1 + bfloat16
 
     cdef void run(self, const Job* job) noexcept nogil:
-        self.sweep(job, share(self.down.count >> self.pooled, job.part, job.parts),
-                   share(self.depth, job.block, job.blocks))
+        self.sweep(job, share(self.down.count, job.part, job.parts), Span(0, 0))
 
-    cdef void visit(self, const Job* job, const real* window, real* dy, Index pixels,
-                    Span taps, bint first) noexcept nogil:
+    cdef void visit(self, const Job* job, const Block* block, Span _) noexcept nogil:
+        """Jobs share out the panels of dy if those come out even, and else the rows of the sums."""
+        cdef Index across = ceil_div(self.outputs, PANEL), count = self.groups * across
+        cdef bint by_panels = count % job.blocks == 0
+        cdef Span panels = share(count, job.block, job.blocks if by_panels else 1)
+        cdef Span taps = share(self.depth, job.block, 1 if by_panels else job.blocks)
+        cdef Index panel, group, column
+        cdef const real* x = block.window
         cdef Product p = empty_product()
-        cdef Index group
         p.a_rows, p.a_steps = &self.taps[taps.start], &self.pixels[0]
-        p.c_rows, p.b_step = &self.sums_rows[taps.start], self.target.pitch
-        p.rows, p.depth, p.columns = taps.stop - taps.start, pixels, self.sums.pitch
-        p.accumulate = not (first and job.fresh)
-        for group in range(self.groups):
-            p.a = window + group * self.inputs
-            p.b = dy + group * self.outputs
-            p.c = sums_at(self.sums, job) + group * self.sums.pitch
+        p.c_rows, p.rows = &self.sums_rows[taps.start], taps.stop - taps.start
+        p.depth, p.bfloat16, p.far = block.pixels, self.bfloat16, self.sums.size > NEAR_REALS
+        if self.bfloat16:
+            count = block.samples if block.samples > 1 else block.rows
+            p.depth = ceil_div(count, 2) * (block.pixels // count)
+            x = self.pair_window(job, block, p.depth)
+        for panel in range(panels.start, panels.stop):
+            group, column = panel // across, panel % across * PANEL
+            p.a, p.columns = x + group * self.inputs, min(self.sums.pitch - column, <Index>PANEL)
+            p.c = sums_at(self.sums, job) + group * self.sums.pitch + column
+            p.finish.addend = NULL if block.first and job.fresh else p.c
+            self.pack_dy(job, block, block.target + group * self.outputs + column, &p)
             multiply(&p)
+
+    cdef const real* pair_window(self, const Job* job, const Block* block,
+                                 Index half) noexcept nogil:
+        """Pairs what pixel k reads with what pixel k + `half` reads."""
+        cdef Index reach = self.taps[self.depth - 1] + (self.groups - 1) * self.inputs + 1
+        cdef Index apart = self.pixels[half] if half < block.pixels else 0
+        pair_rows(block.window, block.window + apart, at(self.scratch, job),
+                  self.pixels[half - 1] + reach,
+                  self.pixels[block.pixels - 1] + reach - apart if apart else 0)
+        return at(self.scratch, job)
+
+    cdef void pack_dy(self, const Job* job, const Block* block, const real* dy,
+                      Product* p) noexcept nogil:
+        """Sets B to a panel of dy. Rows that lie far apart would evict each other from cache."""
+        cdef real* panel = at(self.scratch, job) + self.panel_start
+        cdef Index pitch = self.target.pitch, k
+        p.b, p.b_step = panel, p.columns
+        if self.bfloat16:
+            for k in range(p.depth):
+                pair_rows(dy + k * pitch, dy + (k + p.depth) * pitch, panel + k * p.columns,
+                          p.columns, p.columns if k + p.depth < block.pixels else 0)
+        elif pitch > PANEL:
+            copy_rows(dy, pitch, panel, p.columns, p.depth, p.columns)
+        else:
+            p.b, p.b_step = dy, pitch

@@ -1,4 +1,4 @@
-from cnn_ext.conv.sweep cimport Sweep
+from cnn_ext.conv.sweep cimport GradientSweep
 from cnn_ext.engine cimport Index, Job, Span
 from cnn_ext.vectors.simd cimport fence, load, opaque, real, real_bits, splat, store, vec, vfma
 
@@ -10,7 +10,7 @@ cdef struct Picks:
     Index count
 
 
-cpdef int vectors_held(Index vectors)
+cdef int vectors_held(Index vectors)
 cdef padded_to_rounds(table, Index held)
 
 
@@ -49,7 +49,7 @@ cdef inline void add_picks(const Picks* p, Index step, const Index* vectors, con
         add_rounds(p, step, vectors, spots, count, target, 9)
 
 
-cdef class PatchSweep(Sweep):
+cdef class PatchSweep(GradientSweep):
     cdef const Index[::1] vectors, spots  # of a patch: their offsets into x, and into the sums
     cdef int held
 

@@ -6,7 +6,7 @@
 
 from libc.string cimport memset
 
-from cnn_ext.conv.sweep cimport Sweep, affordable_sums, outer_sum
+from cnn_ext.conv.sweep cimport Block, GradientSweep, outer_sum
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport offsets
 from cnn_ext.vectors.copying cimport grid, move
@@ -15,7 +15,8 @@ from cnn_ext.vectors.sums cimport AddSums
 
 import numpy as np
 
-cpdef int vectors_held(Index vectors):
+
+cdef int vectors_held(Index vectors):
     """How many sums to keep in registers, so that few are wasted in the last round."""
     return min([(ceil_div(vectors, held) * (held + 3), held) for held in (3, 5, 8, 9)])[1]
 
@@ -24,22 +25,19 @@ cdef padded_to_rounds(table, Index held):
     return np.pad(table, (0, ceil_div(len(table), held) * held - len(table)), "edge")
 
 
-cdef class PatchSweep(Sweep):
+cdef class PatchSweep(GradientSweep):
     """Partial sums, as [out channel][kernel row][the row's pixels, in whole vectors]."""
 
     def __init__(self, Tensor x, Tensor dy, down, across, bint pooled):
-        super().__init__(x, dy, down, across, 1, 0, pooled)
-        self.overread = None if self.padded else x
+        super().__init__(x, dy, down, across, 1, pooled)
+        self.overread = None if self.copied else x
         row = whole_vectors(len(across.taps) * x.pitch)
         vectors = outer_sum(np.arange(len(down.taps)) * self.line, np.arange(1),
                             np.arange(0, row, LANES))
         self.held = vectors_held(len(vectors))
         self.vectors = padded_to_rounds(vectors, self.held)
         self.spots = offsets(len(vectors), LANES)
-        self.sums = Tensor(0, row, dy.channels, len(down.taps))
-        sets = affordable_sums(self.sums.size, dy.count * dy.height * dy.width, 48)
-        self.grain = ceil_div(dy.count, sets)
-        self.max_parts = max(1, min(dy.height, sets // dy.count))
+        self.keep_sums(Tensor(0, row, dy.channels, len(down.taps)), 48)
         self.max_blocks = dy.pitch // LANES
         self.cost = 0.7 * dy.count * dy.height * dy.width * dy.channels * len(self.vectors)
 
@@ -68,13 +66,12 @@ cdef class PatchWeightGradient(PatchSweep):
         super().__init__(x, dy, down, across, False)
         self.places = np.repeat(self.pixels, dy.pitch).astype(f"i{sizeof(real)}")
 
-    cdef void visit(self, const Job* job, const real* window, real* dy, Index pixels,
-                    Span outputs, bint first) noexcept nogil:
+    cdef void visit(self, const Job* job, const Block* block, Span outputs) noexcept nogil:
         cdef Picks p
         cdef Index o
-        p.source, p.places, p.count = window, &self.places[0], pixels
+        p.source, p.places, p.count = block.window, &self.places[0], block.pixels
         for o in range(outputs.start, outputs.stop):
-            p.amounts = dy + o
+            p.amounts = block.target + o
             self.add(job, &p, self.target.pitch, o)
 
 

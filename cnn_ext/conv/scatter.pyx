@@ -4,6 +4,7 @@
 
 from libc.string cimport memset
 
+from cnn_ext.conv.epilogue cimport Epilogue
 from cnn_ext.conv.sweep cimport Axis, axis_of
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, panel_step
@@ -13,17 +14,21 @@ from cnn_ext.vectors.simd cimport LANES, at, load, real, store, vectors_in, whol
 import numpy as np
 
 
-cdef class ScatterGradient(Op):
+cdef class Scatter(Op):
     """Jobs share out the rows of dx, since windows overlap."""
 
     cdef Tensor dy, dx
+    cdef Epilogue epilogue
     cdef Axis down, across
     cdef const real[::1] packed
     cdef const Index[::1] row_offsets, column_offsets, dy_rows, dy_steps, owed_rows
     cdef Index block_rows
 
-    def __init__(self, Tensor dy, Tensor dx, down, across, const real[::1] packed):
+    def __init__(self, Tensor dy, Tensor dx, down, across, const real[::1] packed,
+                 Epilogue epilogue):
         self.dy, self.dx, self.tensors, self.packed = dy, dx, (dy, dx), packed
+        self.epilogue = epilogue
+        self.tensors += epilogue.tensors
         self.down, self.across = axis_of(down), axis_of(across)
         self.row_offsets = np.array(down.offsets, np.intp)
         self.column_offsets = np.array(across.offsets, np.intp)
@@ -59,6 +64,8 @@ cdef class ScatterGradient(Op):
                 for i in range(height):
                     self.add_row(p.c + i * self.dy.width * p.columns, (row + i) * step, mine, dx)
                 row += height
+            self.epilogue.apply(self.dx, dx + mine.start * line,
+                                (mine.stop - mine.start) * self.dx.width, job)
 
     cdef void add_row(self, const real* owed, Index top, Span mine, real* dx) noexcept nogil:
         """A tap's last vector runs on into the next tap, but only in the padding lanes."""

@@ -6,12 +6,13 @@
 
 from libc.string cimport memset
 
-from cnn_ext.conv.direct cimport ConvWeightGradient
-from cnn_ext.conv.sweep cimport Filter
-from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div
-from cnn_ext.vectors.max2x2 cimport beside, halve
+from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
+from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
+from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
+from cnn_ext.tile.tile cimport Finish, finished
+from cnn_ext.vectors.max2x2 cimport halve
 from cnn_ext.vectors.simd cimport (
-    LANES, equal, load, opaque, real, relu, splat, store, sums_at, vec, vfma_into, vselect,
+    LANES, equal, load, opaque, real, splat, store, sums_at, vec, vfma_into, vselect,
 )
 
 import numpy as np
@@ -26,38 +27,37 @@ cdef struct Strips:
     const Index* stop
     real* target
     real* winners
-
-
-cpdef bint strips_cover(Index width):
-    """Whether a row can be cut into strips. An odd one needs two, which overlap."""
-    return width > LONGEST_STRIP if width % 2 else width >= 6
+    Finish finish
 
 
 cdef class StripCorrelate(Filter):
     cdef const Index[::1] line_pixels, line_weights  # where each line starts
     cdef const Index[::1] edges  # between the strips of a row
 
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
+    def __init__(self, Tensor source, Tensor target, down, across, const real[::1] packed,
+                 Epilogue epilogue):
+        super().__init__(source, target, down, across, 1, packed, epilogue)
         strips, pairs = ceil_div(self.across.count, LONGEST_STRIP), ceil_div(self.across.count, 2)
         self.edges = np.arange(strips + 1, dtype=np.intp) * pairs // strips * 2
         self.line_pixels = np.take(self.taps, self.lines)
         self.line_weights = np.multiply(self.lines, LANES)
 
-    cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
-                    Span columns, bint first) noexcept nogil:
+    cdef void visit(self, const Job* job, const Block* block, Span columns) noexcept nogil:
         cdef Index strip, length, left
         cdef Strips s
-        s.window, s.stop = window, &self.pixels[0] + pixels
+        s.window, s.stop = block.window, &self.pixels[0] + block.pixels
         for strip in range(self.edges.shape[0] - 1):
             length = self.edges[strip + 1] - self.edges[strip]
             left = min(self.edges[strip], self.across.count - length)  # an odd row overlaps
-            s.pixels, s.target = &self.pixels[left], target + (left >> self.pooled) * LANES
-            s.winners = beside(self.winners, self.target, s.target, job)
+            s.pixels, s.target = &self.pixels[left], block.target + (left >> self.pooled) * LANES
+            s.winners = beside(self.epilogue.argmax, self.target, s.target, job)
+            s.finish = finish_at(self.epilogue, self.target, s.target, 0, job)
             if self.across.reach == 3:
                 with_length(self, &s, 3, length)
             else:
                 with_length(self, &s, 5, length)
+        if self.epilogue.late:
+            self.run_late(block, columns)
 
 
 cdef inline void with_length(StripCorrelate op, const Strips* s, int kernel,
@@ -85,14 +85,14 @@ cdef inline void correlate_strips(StripCorrelate op, Strips s, int kernel, int l
     cdef vec room[LONGEST_STRIP]
     cdef real* upper = opaque(<real*>room)  # the first row of a pair to be pooled
     cdef Index width = op.across.count, lines = kernel if grey else op.lines.shape[0], line
-    cdef bint pooled = op.pooled, rectify = op.rectify, lower = False
+    cdef bint pooled = op.pooled, rectify = s.finish.clamps, lower = False
     cdef const real* packed = &op.packed[0]
     cdef const real* x
     cdef int i
     while s.pixels < s.stop:
         x, sums[0] = s.window + s.pixels[0], splat(0)
-        if op.biased:
-            sums[0] = load(&op.bias[0])
+        if s.finish.bias:
+            sums[0] = load(s.finish.bias)
         for i in range(length):
             sums[i] = sums[0]
         for line in range(lines):
@@ -104,7 +104,9 @@ cdef inline void correlate_strips(StripCorrelate op, Strips s, int kernel, int l
                       op.inputs * LANES, sums, kernel, length, False)
         if not pooled:
             for i in range(length):
-                store(s.target + i * LANES, relu(sums[i]) if rectify else sums[i])
+                store(s.target + i * LANES, finished(&s.finish, sums[i], i * LANES))
+            if s.finish.addend:
+                s.finish.addend += width * LANES
             s.target += width * LANES
         elif not lower:
             for i in range(length):
@@ -144,25 +146,28 @@ cdef inline void slide(const real* x, Index pitch, const real* weights, Index ta
                 sums[column - j] = vfma_into(value, taps[j], sums[column - j])
 
 
-cdef class StripWeightGradient(ConvWeightGradient):
+cdef class StripWeightGradient(GradientSweep):
     """With `winners`, dy is that of the 2×2 max-pool that follows."""
 
     cdef Tensor winners
 
     def __init__(self, Tensor x, Tensor dy, down, across, Tensor winners or None):
         super().__init__(x, dy, down, across, 1, winners is not None)
-        self.winners, self.tensors, self.max_blocks = winners, (x, dy, winners or dy), 1
+        self.winners, self.tensors = winners, (x, dy, winners or dy)
+        self.keep_sums(Tensor(0, self.outputs, self.depth, 1, LANES), 48 if self.pooled else 192)
 
-    cdef void visit(self, const Job* job, const real* window, real* dy, Index pixels,
-                    Span taps, bint first) noexcept nogil:
+    cdef void run(self, const Job* job) noexcept nogil:
+        self.sweep(job, share(self.target.height, job.part, job.parts), Span(0, 0))
+
+    cdef void visit(self, const Job* job, const Block* block, Span _) noexcept nogil:
         cdef real* sums = sums_at(self.sums, job)
-        cdef const real* winners = beside(self.winners, self.target, dy, job)
-        if first and job.fresh:
+        cdef const real* winners = beside(self.winners, self.target, block.target, job)
+        if block.first and job.fresh:
             memset(sums, 0, self.sums.size * sizeof(real))
         if self.across.reach == 3:
-            accumulate_lines(self, window, dy, winners, pixels, sums, 3, 3)
+            accumulate_lines(self, block.window, block.target, winners, block.pixels, sums, 3, 3)
         else:
-            accumulate_lines(self, window, dy, winners, pixels, sums, 5, 2)
+            accumulate_lines(self, block.window, block.target, winners, block.pixels, sums, 5, 2)
 
 
 cdef inline void accumulate_lines(StripWeightGradient op, const real* window, const real* dy,

@@ -1,16 +1,24 @@
 # A kernel's walk over an image. See sweep.pyx.
 
+from cnn_ext.conv.epilogue cimport Epilogue
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor
 from cnn_ext.vectors.simd cimport real
 
-# Position i of `count` reads the source at i * step + low + (0 .. reach - 1), and writes the
-# target at first + i * stride.
+# Position i of `count` reads the source at low + skip * (i * step + (0 .. reach - 1)), and writes
+# the target at first + i * stride.
 cdef struct Axis:
-    Index count, step, low, reach, first, stride
+    Index count, step, low, reach, skip, first, stride
+
+# Some whole rows of positions: of one sample, or all the rows of several.
+cdef struct Block:
+    const real* window  # what they read
+    real* target        # where the first one's result goes
+    Index samples, rows, pixels
+    bint first          # of its job
 
 
 cdef inline Index extent(const Axis* axis, Index count) noexcept nogil:
-    """How much of the source `count` neighbouring positions read."""
+    """How much of a window `count` neighbouring positions read."""
     return (count - 1) * axis.step + axis.reach
 
 
@@ -25,22 +33,26 @@ cdef class Sweep(Op):
     cdef Index groups, inputs, outputs  # channels of one group
     cdef Index block_samples, block_rows
     cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
-    cdef bint padded, pooled
+    cdef bint copied, pooled, paired
     cdef const Index[::1] pixels, taps  # offsets into a window
     cdef const Index[::1] lines  # where in `taps` each in channel starts each kernel row
     cdef Index depth
 
+    cdef Index reserve(self, Index reals)
     cdef block_offsets(self, Index sample_step, Index row_step, Index column_step)
     cdef void sweep(self, const Job* job, Span rows, Span chosen) noexcept nogil
     cdef const real* window(self, const Job* job, Index first, Index samples, Index row,
                             Index rows) noexcept nogil
-    cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
-                    Span chosen, bint first) noexcept nogil
+    cdef void visit(self, const Job* job, const Block* block, Span chosen) noexcept nogil
 
 
 cdef class Filter(Sweep):
-    cdef const real[::1] packed, bias
-    cdef bint biased, rectify
-    cdef Tensor winners
+    cdef const real[::1] packed
+    cdef Epilogue epilogue
 
     cdef void run(self, const Job* job) noexcept nogil
+    cdef void run_late(self, const Block* block, Span channels) noexcept nogil
+
+
+cdef class GradientSweep(Sweep):
+    cdef void keep_sums(self, Tensor sums, Index pixels_each)

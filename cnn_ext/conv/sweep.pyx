@@ -2,10 +2,11 @@
 
 from libc.string cimport memset
 
-from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div
-from cnn_ext.tile.tile cimport PANEL, share_product
+from cnn_ext.engine cimport ceil_div
+from cnn_ext.tile.tile cimport LINE, PANEL, share_product
+from cnn_ext.vectors.bfloat16 cimport pair_channels
 from cnn_ext.vectors.copying cimport copy_rows
-from cnn_ext.vectors.simd cimport at, real, vectors_in, whole_vectors
+from cnn_ext.vectors.simd cimport LANES, at, vectors_in, whole_vectors
 
 import numpy as np
 
@@ -17,43 +18,65 @@ cdef enum:
 cdef Axis axis_of(walk):
     cdef Axis axis
     axis.count, axis.step, axis.first, axis.stride = walk.count, walk.step, walk.first, walk.stride
-    axis.low = min(walk.offsets, default=0)
+    axis.low, axis.skip = min(walk.offsets, default=0), 1
     axis.reach = max(walk.offsets, default=0) - axis.low + 1
     return axis
 
 
-cdef class Sweep(Op):
-    """Walks a kernel over `source` a block of positions at a time, and supplies the padding.
+cdef bint overhangs(const Axis* axis, Index size):
+    return axis.low < 0 or axis.low + extent(axis, axis.count) > size
 
+
+cdef void skip_unread(Axis* axis):
+    """A copy of what a strided 1×1 kernel reads can leave the other pixels out."""
+    if axis.reach == 1:
+        axis.skip, axis.step = axis.step, 1
+
+
+cdef inline Span on_image(const Axis* axis, Index origin, Index length, Index size) noexcept nogil:
+    """Which of a window's `length` rows or columns, from `origin` on, are not padding."""
+    if axis.skip == 1:
+        return Span(max(-origin, 0), min(length, size - origin))
+    return Span(ceil_div(max(-origin, 0), axis.skip),
+                min(length, ceil_div(max(size - origin, 0), axis.skip)))
+
+
+cdef class Sweep(Op):
+    """Walks a kernel over `source` a block of positions at a time.
+
+    A block has about `pixels` positions or more. Its window is the source itself or a copy. In a
+    copy, `gap` reals are left between the pixels, and `paired` channels are in bfloat16.
     If `pooled`, a 2×2 max-pool follows, and `target` has a pixel for every four positions.
     """
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index groups, Index gap=0,
-                 bint pooled=False):
-        """`gap` reals are left between the pixels of a window."""
+    def __init__(self, Tensor source, Tensor target, down, across, Index groups, bint pooled,
+                 Index pixels=96, Index gap=0, bint paired=False):
         self.source, self.target, self.tensors = source, target, (source, target)
         self.down, self.across, self.groups = axis_of(down), axis_of(across), groups
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
-        self.pooled = pooled
+        self.pooled, self.paired, self.pitch = pooled, paired, source.pitch + gap
+        if paired:
+            self.inputs, self.overread = ceil_div(self.inputs, 2), source
+            self.pitch = groups * self.inputs
 
         # A block fits the level-1 cache, unless that leaves too few pixels to reuse the weights.
         reals = max(source.pitch * down.step * across.step, target.pitch * across.stride)
-        rows = min(max(BLOCK_REALS // reals, 96), 1024) // across.count
+        rows = min(max(BLOCK_REALS // reals, pixels), 1024) // across.count
         self.block_rows = ceil_div(down.count, ceil_div(down.count, max(rows, 1)))
-        self.block_rows += pooled and self.block_rows % 2
+        self.block_rows += (pooled or self.block_rows > 1) and self.block_rows % 2
         self.block_samples = min(max(rows // down.count, 1), source.count)
-        self.padded = (gap or min(self.down.low, self.across.low) < 0
-                       or self.down.low + extent(&self.down, down.count) > source.height
-                       or self.across.low + extent(&self.across, across.count) > source.width)
-        self.pitch = source.pitch + gap
+        self.copied = (gap or paired or overhangs(&self.down, source.height)
+                       or overhangs(&self.across, source.width))
         self.line, self.plane = source.width * self.pitch, source.size
-        if self.padded:
+        if self.copied:
+            skip_unread(&self.down)
+            skip_unread(&self.across)
             self.line = extent(&self.across, across.count) * self.pitch
-            self.plane = extent(&self.down, self.block_rows) * self.line
-            self.scratch = Tensor(self.block_samples, self.plane)
+            self.plane = extent(&self.down, min(self.block_rows, down.count)) * self.line
+            self.reserve(self.block_samples * self.plane + LANES)
 
-        self.pixels = self.block_offsets(self.plane, down.step * self.line,
-                                         across.step * self.pitch)
+        self.pixels = self.block_offsets(self.plane, self.down.step * self.line,
+                                         self.across.step * self.pitch)
         taps = outer_sum((np.array(down.offsets, np.intp) - self.down.low) * self.line,
                          (np.array(across.offsets, np.intp) - self.across.low) * self.pitch,
                          np.arange(self.inputs))
@@ -63,60 +86,75 @@ cdef class Sweep(Op):
         self.cost = (<double>source.count * down.count * across.count * self.groups
                      * vectors_in(self.outputs) * (0.55 * self.depth + 2))
 
+    cdef Index reserve(self, Index reals):
+        """Makes `scratch` longer, and returns where the new room starts."""
+        cdef Index start = 0 if self.scratch is None else ceil_div(self.scratch.size, LINE) * LINE
+        self.scratch = Tensor(1, start + reals)
+        return start
+
     cdef block_offsets(self, Index sample_step, Index row_step, Index column_step):
         return outer_sum(np.arange(self.block_samples) * sample_step,
-                         np.arange(self.block_rows) * row_step,
+                         np.arange(min(self.block_rows, self.down.count)) * row_step,
                          np.arange(self.across.count) * column_step)
 
     cdef void sweep(self, const Job* job, Span rows, Span chosen) noexcept nogil:
         """`rows` are counted in pairs if `pooled`."""
-        cdef Index n = 0, row, samples, height
+        cdef Index n = 0, row
+        cdef Block block
         rows.start, rows.stop = rows.start << self.pooled, rows.stop << self.pooled
         cdef bint all_rows = rows.stop - rows.start == self.down.count
+        block.first = True
         while n < job.count:
-            samples = min(self.block_samples, job.count - n) if all_rows else 1
+            block.samples = min(self.block_samples, job.count - n) if all_rows else 1
             row = rows.start
             while row < rows.stop:
-                height = min(self.block_rows, rows.stop - row)
-                self.visit(
-                    job, self.window(job, n, samples, row, height),
-                    at(self.target, job) + n * self.target.size + self.target.pitch * (
-                        (self.down.first + (row >> self.pooled) * self.down.stride)
-                        * self.target.width + self.across.first),
-                    samples * height * self.across.count, chosen, n == 0 and row == rows.start)
-                row += height
-            n += samples
+                block.rows = min(self.block_rows, rows.stop - row)
+                block.pixels = block.samples * block.rows * self.across.count
+                block.window = self.window(job, n, block.samples, row, block.rows)
+                block.target = at(self.target, job) + n * self.target.size + self.target.pitch * (
+                    (self.down.first + (row >> self.pooled) * self.down.stride) * self.target.width
+                    + self.across.first)
+                self.visit(job, &block, chosen)
+                row, block.first = row + block.rows, False
+            n += block.samples
 
     cdef const real* window(self, const Job* job, Index first, Index samples, Index row,
                             Index rows) noexcept nogil:
         """What a block reads: in place, or copied into a border of zeros."""
         cdef const real* source = at(self.source, job) + first * self.source.size
-        cdef Index pitch = self.source.pitch, width = self.source.width
-        cdef Index top = row * self.down.step + self.down.low, left = self.across.low
-        if not self.padded:
-            return source + (top * width + left) * pitch
+        cdef Index pitch = self.source.pitch, line = self.source.width * pitch
+        cdef Index top = row * self.down.step * self.down.skip + self.down.low
+        if not self.copied:
+            return source + top * line + self.across.low * pitch
+        cdef Index height = extent(&self.down, rows), _, i, j
+        cdef Index width = extent(&self.across, self.across.count)
+        cdef Span ys = on_image(&self.down, top, height, self.source.height)
+        cdef Span xs = on_image(&self.across, self.across.low, width, self.source.width)
+        cdef Index tall = ys.stop - ys.start, wide = xs.stop - xs.start
         cdef real* window = at(self.scratch, job)
-        cdef Index height = extent(&self.down, rows), y = max(top, 0), x = max(left, 0), _, i
-        cdef Index tall = min(top + height, self.source.height) - y
-        cdef Index span = extent(&self.across, self.across.count)
-        cdef Index wide = min(left + span, width) - x
-        cdef real* corner = window + (y - top) * self.line + (x - left) * self.pitch
-        if tall < height or wide < span:
+        cdef real* corner = window + ys.start * self.line + xs.start * self.pitch
+        if tall < height or wide < width:
             memset(window, 0, ((samples - 1) * self.plane + height * self.line) * sizeof(real))
-        source += (y * width + x) * pitch
+        source += top * line + self.across.low * pitch
+        line, pitch = line * self.down.skip, pitch * self.across.skip
+        source += ys.start * line + xs.start * pitch
         for _ in range(samples if tall > 0 and wide > 0 else 0):
-            if self.pitch == pitch:
-                copy_rows(source, width * pitch, corner, self.line, tall, wide * pitch)
+            if self.paired:
+                for i in range(tall):
+                    for j in range(wide):
+                        pair_channels(source + i * line + j * pitch,
+                                      corner + i * self.line + j * self.pitch, self.source.channels)
+            elif self.pitch == pitch == self.source.pitch:
+                copy_rows(source, line, corner, self.line, tall, wide * pitch)
             else:
                 for i in range(tall):
-                    copy_rows(source + i * width * pitch, pitch, corner + i * self.line,
-                              self.pitch, wide, pitch)
+                    copy_rows(source + i * line, pitch, corner + i * self.line, self.pitch, wide,
+                              self.source.pitch)
             source += self.source.size
             corner += self.plane
         return window
 
-    cdef void visit(self, const Job* job, const real* window, real* target, Index pixels,
-                    Span chosen, bint first) noexcept nogil:
+    cdef void visit(self, const Job* job, const Block* block, Span chosen) noexcept nogil:
         pass
 
 
@@ -125,32 +163,55 @@ cdef outer_sum(a, b, c):
 
 
 cdef class Filter(Sweep):
-    """target = bias + the packed weights swept over source, then ReLU if `rectify`.
-
-    If `pooled`, the sums are max-pooled before the ReLU, with `winners` as in MaxPoolForward.
-    """
+    """target = the epilogue of the packed weights swept over source."""
 
     def __init__(self, Tensor source, Tensor target, down, across, Index groups,
-                 const real[::1] packed, const real[::1] bias or None, bint rectify,
-                 bint pooled=False, Tensor winners=None):
-        super().__init__(source, target, down, across, groups, 0, pooled)
-        self.packed, self.bias, self.biased, self.rectify = packed, bias, bias is not None, rectify
-        self.winners, self.tensors = winners, (source, target, winners or target)
-        self.max_parts = max(down.count >> pooled, ceil_div(self.outputs, PANEL))
-        if packed.shape[0] > BLOCK_REALS:  # weights that come from afar should serve many pixels
-            self.grain = ceil_div(48, down.count * across.count)
+                 const real[::1] packed, Epilogue epilogue, bint bfloat16=False):
+        # Weights that come from afar should serve many pixels.
+        cdef bint far = packed.shape[0] > BLOCK_REALS
+        super().__init__(source, target, down, across, groups, epilogue.pooled,
+                         200 if packed.shape[0] > 16 * BLOCK_REALS else 96, 0, bfloat16)
+        self.packed, self.epilogue = packed, epilogue
+        self.tensors += epilogue.tensors
+        self.max_parts = max(down.count >> self.pooled, ceil_div(self.outputs, PANEL))
+        self.grain = ceil_div(48, down.count * across.count) if far else 1
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span rows, columns
         cdef Index height = self.down.count >> self.pooled
         # Each thread reads all that is not shared out, so share out the larger of the two.
         cdef bint by_rows = self.source.size * job.count > self.packed.shape[0]
-        share_product(height, self.outputs if self.groups > 1 else whole_vectors(self.outputs),
-                      by_rows and height >= job.parts, job, &rows, &columns)
+        share_product(height, whole_vectors(self.outputs),
+                      self.groups > 1 or (by_rows and height >= job.parts), job, &rows, &columns)
         if columns.start < columns.stop:
             self.sweep(job, rows, columns)
+
+    cdef void run_late(self, const Block* block, Span channels) noexcept nogil:
+        """The epilogue's late activation."""
+        cdef Index pitch = self.target.pitch, n, row
+        if self.down.stride == self.across.stride == 1:
+            self.epilogue.run_late(block.target, block.pixels, pitch, channels)
+            return
+        for n in range(block.samples):
+            for row in range(block.rows):
+                self.epilogue.run_late(
+                    block.target + n * self.target.size
+                    + row * self.down.stride * self.target.width * pitch,
+                    self.across.count, self.across.stride * pitch, channels)
 
 
 cdef Index affordable_sums(Index size, Index pixels, Index pixels_each):
     """How many sets of partial sums repay the cost of writing and adding them."""
+    if size > BLOCK_REALS:  # they will have left the cache by then
+        pixels_each *= 4
     return max(1, min(SUMS_REALS // size, pixels // pixels_each))
+
+
+cdef class GradientSweep(Sweep):
+    """Sweeps over x for a weight gradient. The target is dy, which it reads."""
+
+    cdef void keep_sums(self, Tensor sums, Index pixels_each):
+        cdef Tensor dy = self.target
+        cdef Index sets = affordable_sums(sums.size, dy.count * dy.height * dy.width, pixels_each)
+        self.sums, self.grain = sums, ceil_div(dy.count, sets)
+        self.max_parts = max(1, min(dy.height, sets // dy.count))

@@ -1,22 +1,23 @@
-# Winograd's F(4×4, 3×3) and F(2×2, 5×5): convolution at stride 1 with 1/4 or 9/25 of the
-# multiplications. Either way, a tile of outputs needs a 6×6 patch d of inputs. With weights g,
+# Winograd's F(4×4, 3×3), F(2×2, 5×5) and F(2×2, 3×3): convolution at stride 1 with 1/4, 9/25 or
+# 4/9 of the multiplications. A tile of outputs needs a 6×6 patch d of inputs or, in the last, a
+# 4×4 one. With weights g,
 #
 #     y = Aᵀ [ (G g Gᵀ) * (Bᵀ d B) ] A        dg = Gᵀ [ (Bᵀ d B) * (A dy Aᵀ) ] G
 #
-# where * multiplies 36 pairs of numbers. Summed over channels (for y) or tiles (for dg), that is
-# 36 matrix products. dx is the forward pass again, with the weights mirrored and transposed.
-# The polynomials are evaluated at 0, ±a, ±b and infinity, with a = 1/√2 and b = √2. These points
-# keep every coefficient near 1, and so the rounding error small.
+# where * multiplies 36 or 16 pairs of numbers. Summed over channels (for y) or tiles (for dg), each
+# is a matrix product. dx is the forward pass again, with the weights mirrored and transposed.
+# The polynomials are evaluated at 0, ±a, ±b and infinity, with a = 1/√2 and b = √2, or at 0, ±1 and
+# infinity. These points keep every coefficient near 1, and so the rounding error small.
 
 from libc.math cimport M_SQRT1_2, M_SQRT2
 
 from cnn_ext.engine cimport Index
+from cnn_ext.vectors.bfloat16 cimport store_pairs
 from cnn_ext.vectors.simd cimport (
     fence, load, magnitude, opaque, real, splat, store, vec, vfma, vmax,
 )
 
 cdef enum:
-    POINTS = 36
     RUN = 4  # tiles that are transformed together
     WEIGHT_A = -3  # the points ±a weigh 2 / -3, and ±b weigh 2 / 12
     WEIGHT_B = 12
@@ -85,20 +86,41 @@ cdef inline vec weighted(vec value, int divisor, int size) noexcept nogil:
     return value
 
 
-cdef inline void spread_line(const vec* source, vec* out, int step, int size) noexcept nogil:
-    if size == 6:
-        input_line(source, out, step)
+cdef inline void to_points(const vec* c, vec* out, int size, int patch) noexcept nogil:
+    """Bᵀ for a line of a patch, A for one of a tile of dy, and G for one of a kernel."""
+    cdef vec even, odd
+    if patch == 6 and size == 6:
+        input_line(c, out, 1)
+    elif patch == 6:
+        evaluate_line(c, out, 1, size)
+    elif size == 4:
+        out[0], out[1], out[2], out[3] = c[0] - c[2], c[1] + c[2], c[2] - c[1], c[3] - c[1]
     else:
-        evaluate_line(source, out, step, size)
+        even, odd = c[0], c[1]
+        if size == 3:
+            even, odd = (c[0] + c[2]) * splat(0.5), c[1] * splat(0.5)
+        out[0], out[1], out[2], out[3] = c[0], even + odd, even - odd, c[size - 1]
 
 
-cdef inline void scatter(const real** rows, Index left, Index width, Index pitch, int size,
-                         int side, Index tiles, real* planes, Index tile_step,
-                         Index plane) noexcept nogil:
-    """Transform one vector of channels, for up to RUN tiles in a row, into the 36 planes.
+cdef inline void from_points(const vec* m, vec* out, int step, int size, int patch) noexcept nogil:
+    """Aᵀ for a line of a tile, and Gᵀ for one of a kernel."""
+    if patch == 6:
+        combine_line(m, out, step, size)
+    elif size == 2:
+        out[0], out[step] = m[0] + (m[1] + m[2]), (m[1] - m[2]) + m[3]
+    else:
+        out[0], out[step] = vfma(splat(0.5), m[1] + m[2], m[0]), (m[1] - m[2]) * splat(0.5)
+        out[2 * step] = vfma(splat(0.5), m[1] + m[2], m[3])
+
+
+cdef inline void transform(const real** rows, Index left, Index width, Index pitch, int size,
+                           int side, int patch, Index tiles, real* planes, Index tile_step,
+                           Index plane, bint paired) noexcept nogil:
+    """One vector of channels, for up to RUN tiles in a row, into a plane for each point.
 
     Tile t covers `size` of the `rows`, from column left + t * side. Columns outside `width` are
-    zero. Neighbouring tiles share their common columns' transforms.
+    zero. Neighbouring tiles share their common columns' transforms. Channels that are `paired`
+    in bfloat16 take half a vector.
     """
     cdef vec half[(4 * RUN + 2) * 6]
     cdef vec line[6]
@@ -110,41 +132,48 @@ cdef inline void scatter(const real** rows, Index left, Index width, Index pitch
         if 0 <= left + column < width:
             for i in range(size):
                 line[i] = load(rows[i] + (left + column) * pitch)
-            spread_line(line, half + 6 * column, 1, size)
+            to_points(line, half + patch * column, size, patch)
         else:
-            for i in range(6):
-                store(opaque(<real*>&half[6 * column + i]), splat(0))
+            for i in range(patch):
+                store(opaque(<real*>&half[patch * column + i]), splat(0))
     for tile in range(tiles):
         target = planes + tile * tile_step
-        for i in range(6):
+        for i in range(patch):
             for j in range(size):
-                line[j] = half[6 * (tile * side + j) + i]
-            spread_line(line, points, 1, size)
-            for j in range(6):
-                store(target, points[j])
+                line[j] = half[patch * (tile * side + j) + i]
+            to_points(line, points, size, patch)
+            for j in range(patch):
+                if paired:
+                    store_pairs(target, points[j])
+                else:
+                    store(target, points[j])
                 target = opaque(target + plane)
 
 
-cdef inline void gather_rows(const real* planes, Index plane, int size, vec* half) noexcept nogil:
-    """The first half of turning one vector of each of the 36 planes into size × size vectors."""
+cdef inline void restore_rows(const real* planes, Index plane, int size, int patch,
+                              vec* half) noexcept nogil:
+    """The first half of turning one vector of each plane into size × size vectors."""
     cdef vec line[6]
     cdef int i, j
-    half = <vec*>opaque(<real*>half)  # they do not fit the registers, and spills cost more
-    for i in range(6):
-        for j in range(6):
+    if patch == 6:
+        half = <vec*>opaque(<real*>half)  # they do not fit the registers, and spills cost more
+    for i in range(patch):
+        for j in range(patch):
             line[j] = load(planes)
             planes = opaque(planes + plane)
-        combine_line(line, half + i, 6, size)
-        fence()
+        from_points(line, half + i, patch, size, patch)
+        if patch == 6:
+            fence()
 
 
-cdef inline void gather_column(const vec* half, int column, int size, vec* out) noexcept nogil:
+cdef inline void restore_column(const vec* half, int column, int size, int patch,
+                                vec* out) noexcept nogil:
     """The second half, for one column of the result."""
-    combine_line(half + 6 * column, out, 1, size)
+    from_points(half + patch * column, out, 1, size, patch)
 
 
 cdef inline vec rounding_noise(const real* planes, Index plane) noexcept nogil:
-    """Below this, a tile's outputs are taken to be zero.
+    """Below this, a tile's outputs are taken to be zero. A 4×4 patch needs no such care.
 
     A blank patch beside a bright one must give exactly 0, as it does directly, or the ReLU after
     it would let a gradient through at random.

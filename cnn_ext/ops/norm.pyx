@@ -10,13 +10,17 @@ from libc.math cimport sqrt
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from cnn_ext.engine cimport Index, Job, Op, Tensor
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
+from cnn_ext.ops.activations cimport HARDSWISH, HARDTANH, RELU, SILU, activate, differentiate
 from cnn_ext.vectors.simd cimport (
-    LANES, WIDE_LANES, at, claim, fetch, load, load_wide, real, relu, relu_gradient, splat,
+    LANES, WIDE_LANES, at, claim, fetch, load, load_wide, real, splat,
     splat_wide, store, store_wide, sums_at, unshared, vec, vector_start, vectors_in, whole_vectors,
     wide,
 )
 from cnn_ext.vectors.sums cimport PixelOp, next_run, sum_strided
+
+cdef enum:
+    FORWARD, SUMS, BACKWARD
 
 
 cdef class NormMoments(PixelOp):
@@ -167,71 +171,102 @@ cdef class NormStatistics(NormTable):
 
 
 cdef class NormPass(PixelOp):
-    """With `rectify`, a ReLU follows. The backward passes find its mask again from x."""
+    """An `activation` may follow, as in activations.pxd. The backward passes find its slope from x.
+
+    Unless `from_batch`, the statistics are constants.
+    """
 
     cdef const real[:, ::1] table
     cdef Tensor second, third
-    cdef bint rectify
+    cdef int activation
+    cdef real p, q
+    cdef bint from_batch
 
-    def __init__(self, tuple tensors, const real[:, ::1] table, bint rectify):
-        super().__init__(tensors, len(tensors))
+    def __init__(self, tuple tensors, const real[:, ::1] table, bint from_batch=False,
+                 int activation=-1, real p=0, real q=0):
+        super().__init__(tensors, len(tensors) + 6 * (activation == SILU))
         self.second, self.third = tensors[1], tensors[len(tensors) - 1]
-        self.table, self.rectify = table, rectify
+        self.table, self.from_batch = table, from_batch
+        self.activation, self.p, self.q = activation, p, q
 
 
 cdef class NormForward(NormPass):
     """tensors: x, y"""
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        cdef const real* x = at(self.x, job) + offset
-        cdef real* y = at(self.second, job) + offset
-        cdef Index pitch = self.x.pitch, v, start, i
-        cdef bint rectify = self.rectify
-        cdef Channels c
-        cdef vec value
-        for v in range(vectors_in(pitch)):
-            start = vector_start(v, pitch)
-            c = channels_of(&self.table[0, start], self.table.shape[1])
-            for i in range(pixels):
-                fetch(x + next_run(pitch, pixels, v, i))
-                claim(y + next_run(pitch, pixels, v, i))
-                value = normalised(c, load(x + i * pitch + start))
-                if rectify:
-                    value = relu(value)
-                store(y + i * pitch + start, value)
+        with_activation(self, job, offset, pixels, FORWARD)
 
 
 cdef class NormGradientSums(NormPass):
     """tensors: x, dy. Partial sums of dy and of dy * xhat."""
 
-    def __init__(self, tuple tensors, table, rectify):
-        super().__init__(tensors, table, rectify)
+    def __init__(self, tuple tensors, *arguments):
+        super().__init__(tensors, *arguments)
         self.sums = Tensor(0, self.x.channels, 2, 1, whole_vectors(self.x.pitch))
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        cdef const real* x = at(self.x, job) + offset
-        cdef const real* dy = at(self.second, job) + offset
-        cdef real* sums = sums_at(self.sums, job)
-        cdef Index pitch = self.x.pitch, v, start, i
-        cdef bint rectify = self.rectify
-        cdef Channels c
-        cdef vec value, gradient, dbeta, dgamma
-        for v in range(vectors_in(pitch)):
-            start = vector_start(v, pitch)
-            c = channels_of(&self.table[0, start], self.table.shape[1])
-            dbeta, dgamma = splat(0), splat(0)
-            for i in range(pixels):
-                fetch(x + next_run(pitch, pixels, v, i))
-                fetch(dy + next_run(pitch, pixels, v, i))
-                value = load(x + i * pitch + start)
-                gradient = load(dy + i * pitch + start)
-                if rectify:
-                    gradient = relu_gradient(normalised(c, value), gradient)
-                dbeta = dbeta + gradient
-                dgamma = dgamma + gradient * xhat(c, value)
-            store(sums + start, load(sums + start) + unshared(v, pitch, dbeta))
-            start += self.sums.pitch
-            store(sums + start, load(sums + start) + unshared(v, pitch, dgamma))
+        with_activation(self, job, offset, pixels, SUMS)
+
+
+cdef class NormBackward(NormPass):
+    """tensors: x, dy, dx"""
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        with_activation(self, job, offset, pixels, BACKWARD)
+
+
+cdef inline void with_activation(NormPass op, const Job* job, Index offset, Index pixels,
+                                 int kind) noexcept nogil:
+    if op.activation == RELU:
+        visit_pixels(op, job, offset, pixels, kind, RELU)
+    elif op.activation == HARDTANH:
+        visit_pixels(op, job, offset, pixels, kind, HARDTANH)
+    elif op.activation == SILU:
+        visit_pixels(op, job, offset, pixels, kind, SILU)
+    elif op.activation == HARDSWISH:
+        visit_pixels(op, job, offset, pixels, kind, HARDSWISH)
+    else:
+        visit_pixels(op, job, offset, pixels, kind, -1)
+
+
+cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index pixels, int kind,
+                              int function) noexcept nogil:
+    cdef const real* x = at(op.x, job) + offset
+    cdef const real* dy = at(op.second, job) + offset
+    cdef real* out = at(op.third, job) + offset
+    cdef real* sums
+    cdef Index pitch = op.x.pitch, v, start, i, here, ahead
+    cdef bint from_batch = op.from_batch
+    cdef Channels c
+    cdef vec value, gradient, dbeta, dgamma, p = splat(op.p), q = splat(op.q)
+    for v in range(vectors_in(pitch)):
+        start = vector_start(v, pitch)
+        c = channels_of(&op.table[0, start], op.table.shape[1])
+        dbeta, dgamma = splat(0), splat(0)
+        for i in range(pixels):
+            here, ahead = i * pitch + start, next_run(pitch, pixels, v, i)
+            fetch(x + ahead)
+            value = load(x + here)
+            if kind != SUMS:
+                claim(out + ahead)
+            if kind == FORWARD:
+                value = normalised(c, value)
+                store(out + here, value if function < 0 else activate(function, value, p, q))
+                continue
+            fetch(dy + ahead)
+            gradient = load(dy + here)
+            if function >= 0:
+                gradient = differentiate(function, normalised(c, value), gradient, p, q)
+            if kind == SUMS:
+                dbeta, dgamma = dbeta + gradient, dgamma + gradient * xhat(c, value)
+            elif from_batch:
+                store(out + here, less_means(c, value, gradient) * c.scale)
+            else:
+                store(out + here, gradient * c.scale)
+        if kind == SUMS:
+            sums = sums_at(op.sums, job) + start
+            store(sums, load(sums) + unshared(v, pitch, dbeta))
+            store(sums + op.sums.pitch, load(sums + op.sums.pitch) + unshared(v, pitch, dgamma))
 
 
 cdef class NormGradients(Op):
@@ -268,34 +303,24 @@ cdef class NormGradients(Op):
             self.table[MEAN_DY, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY_XHAT, c]
 
 
-cdef class NormBackward(NormPass):
-    """tensors: x, dy, dx. Unless `from_batch`, the statistics are constants."""
+cdef class Standardize(Op):
+    """y = (x - mean) * scale, on a tensor with any pitch. The table's rows repeat a pixel's."""
 
-    cdef bint from_batch
+    cdef Tensor x, y
+    cdef const real[::1] mean, scale
 
-    def __init__(self, tuple tensors, table, rectify, bint from_batch):
-        super().__init__(tensors, table, rectify)
-        self.from_batch = from_batch
+    def __init__(self, Tensor x, Tensor y, const real[::1] mean, const real[::1] scale):
+        self.x, self.y, self.tensors, self.mean, self.scale = x, y, (x, y), mean, scale
+        self.cost, self.max_parts = 2.0 * x.count * x.size / LANES, x.height
 
-    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        cdef const real* x = at(self.x, job) + offset
-        cdef const real* dy = at(self.second, job) + offset
-        cdef real* dx = at(self.third, job) + offset
-        cdef Index pitch = self.x.pitch, v, start, i
-        cdef bint rectify = self.rectify, from_batch = self.from_batch
-        cdef Channels c
-        cdef vec value, gradient
-        for v in range(vectors_in(pitch)):
-            start = vector_start(v, pitch)
-            c = channels_of(&self.table[0, start], self.table.shape[1])
-            for i in range(pixels):
-                fetch(x + next_run(pitch, pixels, v, i))
-                fetch(dy + next_run(pitch, pixels, v, i))
-                claim(dx + next_run(pitch, pixels, v, i))
-                value = load(x + i * pitch + start)
-                gradient = load(dy + i * pitch + start)
-                if rectify:
-                    gradient = relu_gradient(normalised(c, value), gradient)
-                if from_batch:
-                    gradient = less_means(c, value, gradient)
-                store(dx + i * pitch + start, gradient * c.scale)
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(job.count * self.x.height * self.x.width, job.part, job.parts)
+        cdef const real* x = at(self.x, job)
+        cdef real* y = at(self.y, job)
+        cdef const real* mean = &self.mean[0]
+        cdef const real* scale = &self.scale[0]
+        cdef Index start = mine.start * self.x.pitch, stop = mine.stop * self.x.pitch, i
+        while start < stop:
+            for i in range(min(self.mean.shape[0], stop - start)):  # the compiler vectorises it
+                y[start + i] = (x[start + i] - mean[i]) * scale[i]
+            start += self.mean.shape[0]

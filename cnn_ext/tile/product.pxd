@@ -6,6 +6,9 @@ from cnn_ext.engine cimport Index, ceil_div
 from cnn_ext.tile.tile cimport PANEL, Product
 from cnn_ext.vectors.simd cimport LANES, whole_vectors
 
+cdef enum:
+    DEEPEST = 512  # rows of a panel of B, which with the next must fit the level-2 cache
+
 cdef const Index[::1] offsets(Index count, Index step)
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil
 cdef void multiply_panels(const Product* product) noexcept nogil
@@ -19,7 +22,8 @@ cdef inline Product empty_product() noexcept nogil:
 
 
 cdef inline void multiply(const Product* p) noexcept nogil:
-    if p.depth and 0 < p.columns <= PANEL and p.columns % LANES == 0 and p.b_step <= PANEL:
+    if (0 < p.depth <= DEEPEST and 0 < p.columns <= PANEL and p.columns % LANES == 0
+            and p.b_step <= PANEL):
         multiply_panel(p, p.columns // LANES)  # Winograd's products are many and can be tiny
     else:
         multiply_panels(p)

@@ -2,9 +2,12 @@
 
 from libc.string cimport memcpy, memset
 
-from cnn_ext.engine cimport Index, Job, Op
-from cnn_ext.tile.tile cimport PANEL, TALLEST, Product, tile_column
-from cnn_ext.vectors.simd cimport LANES, TILE_VECTORS, lane, load, real, splat, store, vec, vfma
+from cnn_ext.engine cimport Index, Job, Op, ceil_div
+from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, TALLEST, Product, finished, tile_column
+from cnn_ext.vectors.bfloat16 cimport PAIRS_ARE_EMULATED, pairs_are_faster, pairs_are_native
+from cnn_ext.vectors.simd cimport (
+    LANES, TILE_VECTORS, lane, load, real, splat, store, vec, vfma,
+)
 
 import numpy as np
 
@@ -13,6 +16,14 @@ cdef enum:
     GATHER_FROM_ROWS = 24
 
 lanes = LANES
+panel_columns = PANEL
+
+
+cpdef str bfloat16_support():
+    """How these kernels multiply in bfloat16 on this CPU."""
+    if PAIRS_ARE_EMULATED:
+        return "emulated"
+    return "faster" if pairs_are_faster() else "native" if pairs_are_native() else "missing"
 
 
 cdef const Index[::1] offsets(Index count, Index step):
@@ -21,86 +32,113 @@ cdef const Index[::1] offsets(Index count, Index step):
 
 
 cdef void multiply_panels(const Product* product) noexcept nogil:
-    cdef Index left = product.columns, width, m
-    if product.depth == 0:  # dx of pixels that no tap reaches, with no bias or earlier sum
-        for m in range(product.rows):
-            memset(product.c + product.c_rows[m], 0, left * sizeof(real))
-        return
+    cdef Index left = product.columns, width
     cdef Product p = product[0]
     while left > 0:
         width = min(left // LANES, <Index>TILE_VECTORS)
         if width == 0:
             multiply_ragged(&p, left)
             return
-        if p.b_step > PANEL and p.rows >= GATHER_FROM_ROWS:
-            multiply_gathered(&p, width)
-        else:
-            multiply_panel(&p, width)
         left -= width * LANES
+        if p.next_b:
+            p.next_b = p.b + p.b_panel if left else product.next_b
+        multiply_in_depths(&p, width)
         p.b += p.b_panel if width == TILE_VECTORS else width * LANES
         p.c += width * LANES
-        if p.bias:
-            p.bias += width * LANES
+        if p.finish.bias:
+            p.finish.bias += width * LANES
+        if p.finish.addend:
+            p.finish.addend += width * LANES
 
 
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil:
-    cdef bint in_runs = p.in_runs and p.b_step == width * LANES and not p.accumulate
+    if p.bfloat16:
+        with_width(p, width, True)
+    else:
+        with_width(p, width, False)
+
+
+cdef inline void with_width(const Product* p, Index width, bint bfloat16) noexcept nogil:
+    cdef bint in_runs = (p.in_runs and p.b_step == width * LANES
+                         and not (bfloat16 and PAIRS_ARE_EMULATED))
     if width == 1:
-        tile_column(p, 1, False)
+        tile_column(p, 1, False, bfloat16)
     elif width == 2 or TILE_VECTORS == 2:
         if in_runs:
-            tile_column(p, 2, True)
+            tile_column(p, 2, True, bfloat16)
         else:
-            tile_column(p, 2, False)
+            tile_column(p, 2, False, bfloat16)
     elif width == 3:
-        tile_column(p, 3, False)
+        tile_column(p, 3, False, bfloat16)
     elif in_runs:
-        tile_column(p, 4, True)
+        tile_column(p, 4, True, bfloat16)
     else:
-        tile_column(p, 4, False)
+        tile_column(p, 4, False, bfloat16)
 
 
-cdef void multiply_gathered(const Product* product, Index width) noexcept nogil:
-    """Copy a strided panel of B together first: rows far apart evict each other from cache."""
+cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil:
+    """One panel, in as many rows of B at a time as stay in cache.
+
+    Rows that lie far apart would evict each other, and so are copied together first.
+    """
     cdef real room[GATHERED_REALS + 16]
     cdef real* gathered = <real*>((<size_t>room + 63) & ~<size_t>63)  # on a cache line
+    cdef bint gather = product.b_step > PANEL and product.rows >= GATHER_FROM_ROWS, last
     cdef Product p = product[0]
-    cdef Index done = 0, k, n
-    p.b, p.b_step = gathered, width * LANES
+    cdef Index done = 0, most = GATHERED_REALS // PANEL if gather else <Index>DEEPEST, k, n
+    if p.depth == 0:
+        finish_zeros(product, width)
+    elif not gather:
+        most = ceil_div(ceil_div(p.depth, ceil_div(p.depth, most)), RUN_STEPS) * RUN_STEPS
     while done < product.depth:
-        p.depth = min(product.depth - done, <Index>(GATHERED_REALS // PANEL))
-        for k in range(p.depth):
-            for n in range(TILE_VECTORS):
-                if n < width:
-                    store(gathered + k * p.b_step + n * LANES,
-                          load(product.b + (done + k) * product.b_step + n * LANES))
-        p.a_steps = product.a_steps + done
+        p.depth, p.a_steps = min(product.depth - done, most), product.a_steps + done
+        p.b = product.b + done * product.b_step
+        if gather:
+            for k in range(p.depth):
+                for n in range(TILE_VECTORS):
+                    if n < width:
+                        store(gathered + (k * width + n) * LANES,
+                              load(p.b + k * product.b_step + n * LANES))
+            p.b, p.b_step = gathered, width * LANES
         done += p.depth
-        p.rectify = product.rectify and done == product.depth
-        p.bias = product.bias if done == product.depth else NULL
+        last = done == product.depth
+        p.finish.bias = product.finish.bias if last else NULL
+        p.finish.clamps = product.finish.clamps and last
+        if p.next_b:
+            p.next_b = product.next_b if last else product.b + done * product.b_step
         multiply_panel(&p, width)
-        p.accumulate = True
+        p.accumulate, p.far, p.finish.addend = True, False, NULL
+
+
+cdef void finish_zeros(const Product* p, Index width) noexcept nogil:
+    """For pixels that no tap reaches."""
+    cdef Index m, n, i
+    for m in range(p.rows):
+        for n in range(width):
+            i = p.c_rows[m] + n * LANES
+            store(p.c + i, finished(
+                &p.finish, load(p.finish.bias + n * LANES) if p.finish.bias else splat(0), i))
 
 
 cdef void multiply_ragged(const Product* product, Index columns) noexcept nogil:
     """Fewer columns than a vector holds: compute aside, and copy only those."""
-    cdef real aside[TALLEST * LANES]
+    cdef real aside[2 * TALLEST * LANES]
+    cdef real* addend = aside + TALLEST * LANES
     cdef Index aside_rows[TALLEST]
     cdef Product p = product[0]
-    cdef Index done = 0, m
+    cdef Index done = 0, size = columns * sizeof(real), m
     memset(aside, 0, sizeof(aside))
     for m in range(TALLEST):
         aside_rows[m] = m * LANES
-    p.c, p.c_rows = aside, aside_rows
+    p.c, p.c_rows, p.far = aside, aside_rows, False
+    p.finish.addend = addend if product.finish.addend else NULL
     while done < product.rows:
         p.rows, p.a_rows = min(product.rows - done, <Index>TALLEST), product.a_rows + done
-        if p.accumulate:
-            for m in range(p.rows):
-                memcpy(aside + m * LANES, product.c + product.c_rows[done + m],
-                       columns * sizeof(real))
-        multiply_panel(&p, 1)
+        for m in range(p.rows if p.finish.addend else 0):
+            memcpy(addend + m * LANES, product.finish.addend + product.c_rows[done + m], size)
+        multiply_in_depths(&p, 1)
         for m in range(p.rows):
-            memcpy(product.c + product.c_rows[done + m], aside + m * LANES, columns * sizeof(real))
+            memcpy(product.c + product.c_rows[done + m], aside + m * LANES, size)
         done += p.rows
 
 

@@ -1,152 +1,204 @@
 # The register tile behind every convolution, and the matrix product built from it.
 #
-#     C[m][n] = start + sum over k of A[m][k] * B[k][n] + bias[n]
+#     C[m][n] = clamp(start + sum over k of A[m][k] * B[k][n] + bias[n] + addend[m][n])
 #
 #     A[m][k]  a[a_rows[m] + a_steps[k]]. Two offset tables stand in for an im2col copy.
 #     B[k][n]  b[n // PANEL * b_panel + k * b_step + n % PANEL]
-#     C[m][n]  c[c_rows[m] + n]
-#     start    C itself with `accumulate`, else 0
+#     C[m][n]  c[c_rows[m] + n]. The addend lies alike, and may be C.
+#     start    C itself with `accumulate`, which needs whole vectors of columns, else 0
 #
-# The depth is at least 1. Nothing needs to be aligned. B and bias are read in whole vectors; C is
-# written for exactly `columns` columns. Each sum runs over k in order, so how rows and columns are
-# cut into tiles, or shared between threads, never changes a bit of the result.
+# Nothing needs to be aligned. B and bias are read in whole vectors; C is written for exactly
+# `columns` columns. Each sum runs over k in order, so how rows and columns are cut into tiles, or
+# shared between threads, never changes a bit of the result.
 #
-# `in_runs` promises that a_steps is made of runs of RUN_STEPS neighbouring offsets. That only
-# saves work on addresses.
+# With `bfloat16`, each entry of A and B is a pair (see bfloat16.h), and * is their dot product.
+#
+# The rest only saves time. `in_runs` promises that a_steps is made of runs of RUN_STEPS
+# neighbouring offsets. `far` says that C and the addend are unlikely to be in cache. `next_b` is
+# the panel that the next product will need from main memory.
 
 from cnn_ext.engine cimport Index, Job, Span, ceil_div, share
+from cnn_ext.vectors.bfloat16 cimport dot_pairs_into
 from cnn_ext.vectors.simd cimport (
-    LANES, TILE_VECTORS, fence, load, opaque, real, relu, splat, store, vec, vfma_into,
+    LANES, TILE_VECTORS, claim, fence, fetch, load, opaque, real, splat, store, vec, vfma_into,
+    vmax, vmin,
 )
+
 
 cdef extern from *:
     enum:
         PANEL "(TILE_VECTORS * LANES)"  # the columns of one tile
+        LINE "((int)(64 / sizeof(real)))"  # the reals in a cache line
 
 cdef enum:
     TALLEST = 9  # rows of a tile that is one vector wide
     RUN_STEPS = 8
+    FETCHED_STEPS = 3  # of the next panel of B, in each run
+
+# What happens to a sum on its way from a register to memory. Either pointer may be NULL.
+cdef struct Finish:
+    const real* bias
+    const real* addend
+    real low, high
+    bint clamps
 
 cdef struct Product:
     const real* a
     const Index* a_rows
     const Index* a_steps
     const real* b
+    const real* next_b
     Index b_step, b_panel
     real* c
     const Index* c_rows
-    const real* bias
     Index rows, depth, columns
-    bint accumulate, rectify, in_runs
+    Finish finish
+    bint accumulate, bfloat16, in_runs, far
+
+# A tile's sizes and kind. As constants, they keep its sums in registers.
+cdef struct Form:
+    int height, width
+    bint in_runs, bfloat16
+
+
+cdef inline vec clamped(const Finish* finish, vec value) noexcept nogil:
+    return vmin(splat(finish.high), vmax(splat(finish.low), value))  # keeps NaN
+
+
+cdef inline vec finished(const Finish* finish, vec value, Index offset) noexcept nogil:
+    """For a sum that has its bias already."""
+    if finish.addend:
+        value = value + load(finish.addend + offset)
+    return clamped(finish, value) if finish.clamps else value
 
 
 cdef inline void advance_tile(vec[4]* sums, const real** rows, Index step, const real* b_row,
-                              int height, int width, bint first) noexcept nogil:
-    """One k. If it is the `first`, it starts the sums, which is faster than zeroing them."""
+                              Form form) noexcept nogil:
+    """One k."""
     cdef vec b[4]
     cdef vec a
     cdef int m, n
-    for n in range(width):
+    for n in range(form.width):
         b[n] = load(b_row + n * LANES)
-    for m in range(height):
+    for m in range(form.height):
         a = splat(rows[m][step])
-        for n in range(width):
-            if first:
-                sums[m][n] = a * b[n]
+        for n in range(form.width):
+            if form.bfloat16:
+                sums[m][n] = dot_pairs_into(a, b[n], sums[m][n])
             else:
                 sums[m][n] = vfma_into(a, b[n], sums[m][n])
 
 
-cdef inline void sum_steps(const Product* p, const Index* a_rows, const Index* c_rows,
-                           vec[4]* sums, int height, int width) noexcept nogil:
+cdef inline void sum_steps(const Product* p, const Index* a_rows, vec[4]* sums,
+                           Form form) noexcept nogil:
     cdef const real* rows[TALLEST]
     cdef const real* b = p.b
     cdef const Index* step = p.a_steps
     cdef const Index* stop = step + p.depth
     cdef Index b_step = p.b_step
-    cdef int m, n
-    for m in range(height):
+    cdef int m
+    for m in range(form.height):
         rows[m] = opaque(p.a + a_rows[m])
-    if p.accumulate:
-        for m in range(height):
-            for n in range(width):
-                sums[m][n] = load(p.c + c_rows[m] + n * LANES)
-    else:
-        advance_tile(sums, rows, step[0], b, height, width, True)
+    while True:
+        advance_tile(sums, rows, step[0], b, form)
         step, b = step + 1, b + b_step
-    while step != stop:
-        advance_tile(sums, rows, step[0], b, height, width, False)
-        step, b = step + 1, b + b_step
+        if step == stop:
+            return
 
 
-cdef inline void sum_runs(const Product* p, const Index* a_rows, vec[4]* sums, int height,
-                          int width) noexcept nogil:
+cdef inline void sum_runs(const Product* p, const Index* a_rows, vec[4]* sums, const real* ahead,
+                          Form form) noexcept nogil:
     """The same sums. Within a run, every offset into A and B is a constant."""
     cdef const real* rows[TALLEST]
     cdef const real* b = p.b
     cdef const Index* step = p.a_steps
     cdef const Index* last = step + p.depth - RUN_STEPS
     cdef int m, k
-    for m in range(height):
+    for m in range(form.height):
         rows[m] = opaque(p.a + step[0] + a_rows[m])
-    advance_tile(sums, rows, 0, b, height, width, True)
     while True:
-        for k in range(1, RUN_STEPS):
-            advance_tile(sums, rows, k, b + k * width * LANES, height, width, False)
+        if ahead:
+            for k in range(FETCHED_STEPS * form.width * LANES // LINE):
+                fetch(ahead + k * LINE)
+            ahead += FETCHED_STEPS * form.width * LANES
+        for k in range(RUN_STEPS):
+            advance_tile(sums, rows, k, b + k * form.width * LANES, form)
         if step == last:
             return
-        for m in range(height):
+        for m in range(form.height):
             rows[m] = opaque(rows[m] + (step[RUN_STEPS] - step[0]))
-        step, b = step + RUN_STEPS, b + RUN_STEPS * width * LANES
-        advance_tile(sums, rows, 0, b, height, width, False)
+        step, b = step + RUN_STEPS, b + RUN_STEPS * form.width * LANES
 
 
 cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows,
-                      int height, int width, bint in_runs) noexcept nogil:
-    """`height` rows by `width` vectors. Constant sizes keep the sums in registers."""
+                      const real* ahead, Form form) noexcept nogil:
     cdef vec sums[TALLEST][4]
     cdef int m, n
-    if in_runs:
-        sum_runs(p, a_rows, sums, height, width)
+    if p.far:
+        for m in range(form.height):
+            for n in range(ceil_div(form.width * LANES, LINE)):
+                claim(p.c + c_rows[m] + n * LINE)
+                if p.finish.addend:
+                    fetch(p.finish.addend + c_rows[m] + n * LINE)
+    if p.accumulate:
+        for m in range(form.height):
+            for n in range(form.width):
+                sums[m][n] = load(p.c + c_rows[m] + n * LANES)
     else:
-        sum_steps(p, a_rows, c_rows, sums, height, width)
+        for m in range(form.height):
+            for n in range(form.width):
+                sums[m][n] = splat(0)
+    if form.in_runs:
+        sum_runs(p, a_rows, sums, ahead, form)
+    else:
+        sum_steps(p, a_rows, sums, form)
     fence()  # C's addresses, if worked out before the loop, would spill from their registers
-    if p.bias:
-        for n in range(width):
-            for m in range(height):
-                sums[m][n] = sums[m][n] + load(p.bias + n * LANES)
-    if p.rectify:
-        for m in range(height):
-            for n in range(width):
-                sums[m][n] = relu(sums[m][n])
-    for m in range(height):
-        for n in range(width):
+    if p.finish.bias:
+        for n in range(form.width):
+            for m in range(form.height):
+                sums[m][n] = sums[m][n] + load(p.finish.bias + n * LANES)
+    if p.finish.addend:
+        for m in range(form.height):
+            for n in range(form.width):
+                sums[m][n] = sums[m][n] + load(p.finish.addend + c_rows[m] + n * LANES)
+    if p.finish.clamps:
+        for m in range(form.height):
+            for n in range(form.width):
+                sums[m][n] = clamped(&p.finish, sums[m][n])
+    for m in range(form.height):
+        for n in range(form.width):
             store(p.c + c_rows[m] + n * LANES, sums[m][n])
 
 
-cdef inline void tile_column(const Product* p, int width, bint in_runs) noexcept nogil:
+cdef inline void tile_column(const Product* p, int width, bint in_runs,
+                             bint bfloat16) noexcept nogil:
     """Every row of a panel. A short last tile repeats its last row, and so stores it twice."""
     cdef Index a_last[TALLEST]
     cdef Index c_last[TALLEST]
     cdef const Index* a_rows = p.a_rows
     cdef const Index* c_rows = p.c_rows
+    cdef const real* ahead = p.next_b
     cdef Index left = p.rows, m
-    cdef int tall = TALLEST if width == 1 else 6
+    cdef Form tall, low
+    tall.height, tall.width = TALLEST if width == 1 else 6, width
+    tall.in_runs, tall.bfloat16 = in_runs, bfloat16
+    low, low.height = tall, 4
     while left > 0:
         # Eight sums hide the latency of an FMA, so a tile of fewer would be no faster.
-        if left < tall and (width == 1 or left != 4):
-            for m in range(tall):
+        if left < (tall.height if width == 1 or left == 5 else 4):
+            for m in range(tall.height):
                 a_last[m], c_last[m] = a_rows[min(m, left - 1)], c_rows[min(m, left - 1)]
             a_rows, c_rows = a_last, c_last
         if width == 1 or left > 8 or left == 5 or left == 6:
-            while True:
-                tile(p, a_rows, c_rows, tall, width, in_runs)
-                a_rows, c_rows, left = a_rows + tall, c_rows + tall, left - tall
-                if left <= 8:
-                    break
+            tile(p, a_rows, c_rows, ahead, tall)
+            m = tall.height
         else:
-            tile(p, a_rows, c_rows, 4, width, in_runs)
-            a_rows, c_rows, left = a_rows + 4, c_rows + 4, left - 4
+            tile(p, a_rows, c_rows, ahead, low)
+            m = low.height
+        a_rows, c_rows, left = a_rows + m, c_rows + m, left - m
+        if in_runs and ahead:
+            ahead += p.depth // RUN_STEPS * FETCHED_STEPS * width * LANES
+            ahead = ahead if ahead < p.next_b + p.depth * width * LANES else NULL
 
 
 cdef inline void share_product(Index rows, Index columns, bint by_rows, const Job* job,

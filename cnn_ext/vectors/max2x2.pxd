@@ -2,9 +2,9 @@
 
 from libc.math cimport INFINITY
 
-from cnn_ext.engine cimport Index, Job, Span, Tensor
+from cnn_ext.engine cimport Index, Span, Tensor
 from cnn_ext.vectors.simd cimport (
-    LANES, at, at_most, either_nan, fence, less, load, mask, nan_where, real, splat, store, vec,
+    LANES, at_most, either_nan, fence, less, load, mask, nan_where, real, splat, store, vec,
     vmax, vselect,
 )
 
@@ -68,11 +68,3 @@ cdef inline void halve_row(const real* x, Index line, Index pitch, Index width, 
         fence()  # or GCC loads each of them twice
         halve(a, b, c, d, y + column * pitch, winners + column * pitch, rectify, training)
         x += 2 * pitch
-
-
-cdef inline real* beside(Tensor winners, Tensor pooled, const real* pixel,
-                         const Job* job) noexcept nogil:
-    """The winners of a pixel of `pooled`, if they are kept."""
-    if winners is None:
-        return NULL
-    return at(winners, job) + (pixel - at(pooled, job))

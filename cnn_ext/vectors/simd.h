@@ -43,6 +43,7 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 #include <immintrin.h>
 #define FUSED(a, b, c) _mm512_fmadd_ps(a, b, c)
 #define LARGER(a, b) _mm512_max_ps(a, b)
+#define SMALLER(a, b) _mm512_min_ps(a, b)
 #define ROOT(a) _mm512_sqrt_ps(a)
 #define WIDEN(a) _mm512_cvtps_pd(a)
 #define FUSED_WIDE(a, b, c) _mm512_fmadd_pd(a, b, c)
@@ -50,6 +51,7 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 #include <immintrin.h>
 #define FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
 #define LARGER(a, b) _mm256_max_ps(a, b)
+#define SMALLER(a, b) _mm256_min_ps(a, b)
 #define ROOT(a) _mm256_sqrt_ps(a)
 #define UNORDERED(a, b) _mm256_cmp_ps(a, b, _CMP_UNORD_Q)
 #define WIDEN(a) _mm256_cvtps_pd(a)
@@ -58,6 +60,7 @@ typedef wide loose_wide __attribute__((aligned(sizeof(double))));
 #include <arm_neon.h>
 #define FUSED(a, b, c) vfmaq_f32(c, a, b)
 #define LARGER(a, b) vmaxq_f32(a, b)
+#define SMALLER(a, b) vminq_f32(a, b)
 #define ROOT(a) vsqrtq_f32(a)
 #define WIDEN(a) vcvt_f64_f32(a)
 #define FUSED_WIDE(a, b, c) vfmaq_f64(c, a, b)
@@ -134,6 +137,13 @@ PRIMITIVE vec vmax(vec a, vec b) {
     return LARGER(a, b);
 #else
     return vselect(less(b, a), a, b);
+#endif
+}
+PRIMITIVE vec vmin(vec a, vec b) {
+#ifdef SMALLER
+    return SMALLER(a, b);
+#else
+    return vselect(less(a, b), a, b);
 #endif
 }
 PRIMITIVE vec magnitude(vec value) { return (vec)((mask)value & ~(mask)splat(-0.0)); }

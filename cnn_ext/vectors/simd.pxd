@@ -25,6 +25,7 @@ cdef extern from "cnn_ext/vectors/simd.h" nogil:
     vec vfma_into(vec a, vec b, vec total)
     vec vsqrt(vec value)
     vec vmax(vec a, vec b)
+    vec vmin(vec a, vec b)
     vec magnitude(vec value)
     void fence()
     real* opaque(const real* pointer)

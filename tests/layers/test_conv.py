@@ -1,23 +1,23 @@
 import numpy as np
 import pytest
-from cnn.plan.sessions import Training
 from support import reference
 from support.checks import assert_all_close, assert_close, passes, split
 from support.table import make_case
 
 import cnn
+from cnn.lower.conv.methods import forcing
 
 
-def uses_winograd(layer, x):
-    rows = cnn.profile(layer, x, seconds=0).rows
-    return any("Winograd" in row.operation for row in rows)
+@pytest.fixture
+def winograd():
+    with forcing("Winograd 6×6"):
+        yield
 
 
 def winograd_errors(shape, outputs, kernel, spread):
     """The largest error of each result, as a share of its largest value."""
     layer, x, dy = make_case(cnn.Conv2d(shape[1], outputs, kernel, padding="same"), shape)
     x, dy = spread(x), spread(dy)
-    assert uses_winograd(layer, x)
     y, backward = reference.run(layer, x)
     dx, grads = backward(dy.astype(np.float64))
     actual, expected = passes(layer, x, dy), {"y": y, "dx": dx, "weight": grads["weight"]}
@@ -40,35 +40,37 @@ SPREADS = {
 
 @pytest.mark.parametrize("spread", SPREADS)
 @pytest.mark.parametrize("size", WINOGRAD_SIZES, ids=str)
+@pytest.mark.usefixtures("winograd")
 def test_winograd_stays_within_a_ten_thousandth_of_float64(kernel_set, size, spread):
     assert max(winograd_errors(*size, SPREADS[spread]).values()) < 1e-4
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e34])
 @pytest.mark.parametrize("kernel", [3, 5])
+@pytest.mark.usefixtures("winograd")
 def test_winograd_at_extreme_magnitudes(kernel_set, kernel, scale):
     layer, x, _ = make_case(cnn.Conv2d(32, 32, kernel, bias=False), (4, 32, 16, 16))
     x = (x + 3) * np.float32(scale / 3)
-    assert uses_winograd(layer, x)
     assert_close(layer(x), reference.run(layer, x)[0], 1e-4)
 
 
+@pytest.mark.usefixtures("winograd")
 def test_winograd_keeps_its_bound_for_edge_filters_on_a_bright_image(kernel_set):
     layer, x, _ = make_case(cnn.Conv2d(32, 64, 3, bias=False), (16, 32, 16, 16))
     layer.weight = layer.weight - layer.weight.mean(axis=(2, 3), keepdims=True)
     x += 100 * x.std()
-    assert uses_winograd(layer, x)
     expected, _ = reference.run(layer, x)
     assert np.abs(layer(x) - expected).max() < 1e-4 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("kernel", [3, 5])
-def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient_through_relu(kernel_set, kernel):
+@pytest.mark.parametrize("method", ["Winograd 6×6", "Winograd 4×4", "Winograd 4×4, bfloat16"])
+def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient(kernel_set, kernel, method):
     conv = cnn.Conv2d(32, 32, kernel, bias=False)
     layer, x, dy = make_case(cnn.Sequential(conv, cnn.ReLU()), (4, 32, 20, 20))
     x[..., 7:, :] = 0
-    assert uses_winograd(layer, x)
-    assert not layer.forward(x)[..., 7:, :].any()
+    with forcing(method):
+        assert not layer.forward(x)[..., 7:, :].any()
     dx = layer.backward(dy)
     assert np.abs(dx[..., 6 + kernel :, :]).max() < 1e-4 * np.abs(dx).max()
 
@@ -110,21 +112,6 @@ def test_shapes_beyond_those_that_the_table_draws(kernel_set, arguments, shape, 
     layer, x, dy = make_case(cnn.Conv2d(*arguments), shape)
     with split("as shipped", threads):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5)
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize(
-    ("arguments", "shape", "method"),
-    [
-        ((24, 2, 7, 2, 3), (5, 24, 50, 13), "dweight (patches)"),
-        ((1, 1, 7, 3), (2, 1, 109, 132), "dweight (patches)"),
-        ((32, 3, 1, 3), (4, 32, 26, 35), "dx (scattered)"),
-    ],
-)
-def test_narrow_and_sparse_convolutions_get_their_own_methods(kernel_set, arguments, shape, method):
-    layer, x, dy = make_case(cnn.Conv2d(*arguments), shape)
-    assert f"Conv2d {method}" in [op.label for op in Training(layer, shape).programs[1].ops]
-    assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """A convolution fused with the 2×2 max-pool after it, by each method that can do the work."""
 
-import contextlib
 import copy
-import math
 
 import numpy as np
 import pytest
@@ -13,25 +11,10 @@ from support.checks import SPLITS, assert_all_close, assert_same_bits, passes, s
 from support.table import FEW, cases, make_case, two
 
 import cnn
-from cnn.lower.conv.costs import Costs
+from cnn.lower.conv.methods import forcing
 
-METHODS = ["tile", "strips", "winograd", "winners"]
+METHODS = ["direct", "strips", "Winograd 6×6", "Winograd 4×4", "argmax"]
 every_method = pytest.mark.parametrize("method", METHODS)
-
-
-@contextlib.contextmanager
-def preferring(method):
-    """Makes `method` the cheapest wherever it applies, and the tile the next."""
-
-    def scaled(estimate, factor):
-        return lambda *arguments: estimate(*arguments) * factor
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in METHODS:
-            factor = 1e-6 if name == method else 1 if name == "tile" else math.inf
-            patch.setattr(Costs, name, scaled(getattr(Costs, name), factor))
-        patch.setattr(Costs, "scatter", lambda *_: math.inf)
-        yield
 
 
 @st.composite
@@ -61,7 +44,7 @@ def without_close_calls(model, x, dy):
 def test_it_matches_the_reference_in_the_same_bits_on_any_threads(kernel_set, method, case, how):
     model, x, dy = case
     dy = without_close_calls(model, x, dy)
-    with preferring(method):
+    with forcing(method):
         with split(how[0], 1):
             serial = passes(copy.deepcopy(model), x, dy)
         with split(*how):
@@ -79,29 +62,34 @@ def test_each_method_is_what_runs(kernel_set):
     def operations(method):
         model, x, _ = digits_layer(16)
         model = cnn.Sequential(cnn.BatchNorm2d(16), model, cnn.Flatten())
-        with preferring(method):
+        with forcing(method):
             rows = cnn.profile(model, x, np.arange(3), seconds=0).rows
         return {row.operation.partition("Conv2d ")[2] for row in rows} - {"", "pack", "dbias"}
 
-    assert operations("tile") == {"and pool", "unpool", "dweight", "dx"}
-    assert operations("winners") == {"and pool", "dweight (winners)", "dx (winners)"}
-    assert {"and pool (Winograd)", "dweight (Winograd)"} < operations("winograd")
+    assert operations("direct") == {
+        "and pool (direct)",
+        "unpool",
+        "dweight (direct)",
+        "dx (direct)",
+    }
+    assert operations("argmax") == {"and pool (direct)", "dweight (argmax)", "dx (argmax)"}
+    assert {"and pool (Winograd 6×6)", "dweight (Winograd 6×6)"} < operations("Winograd 6×6")
 
 
 @pytest.mark.kernels
 @every_method
 def test_gradients_match_finite_differences(method):
     model, x, _ = digits_layer(side=6)
-    with preferring(method):
+    with forcing(method):
         assert {"x", "0.weight", "0.bias"} <= set(cnn.check_gradients(model, x, tolerance=1e-6))
 
 
-@pytest.mark.parametrize("method", ["tile", "strips", "winners"])
+@pytest.mark.parametrize("method", ["direct", "strips", "argmax"])
 def test_of_equal_values_the_first_wins(kernel_set, method):
     model, x, dy = digits_layer(2)
     model.load_state_dict({key: np.sign(value) for key, value in model.state_dict().items()})
     x = (x > 2).astype(np.float32)
-    with preferring(method):
+    with forcing(method):
         assert_all_close(passes(model, x, dy), reference.passes(model, x, dy))
 
 
@@ -116,7 +104,7 @@ def test_what_is_not_finite_in_pytorch_is_not_here(torch, kernel_set, method, va
     {"x": x, "dy": dy, "weight": state["0.weight"]}[where][1, 2, 1, 2] = value
     model[0].weight = state["0.weight"]
     expected = twin.passes(model, x, dy)
-    with preferring(method):
+    with forcing(method):
         actual = passes(model, x, dy)
     for key in expected:
         assert not np.isfinite(actual[key][~np.isfinite(expected[key])]).any(), key

@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from cnn.graph.node import Graph, Node
+from cnn.graph.shapes import UNARY
 from cnn.graph.windows import halves
+
+AFTER_BATCH_NORM = ("relu", "hardtanh", "silu", "hardswish")  # those that norm.pyx has loops for
 
 
 def pool_before_relu(graph: Graph) -> Graph:
@@ -21,29 +24,49 @@ def pool_before_relu(graph: Graph) -> Graph:
     return graph.rewritten(rule)
 
 
+def _is_convolution(node: Node) -> bool:
+    """Or lowered as one."""
+    return node.op in ("conv", "conv_transpose") or (node.op == "linear" and len(node.shape) > 1)
+
+
 def _takes(first: Node, node: Node, training: bool) -> bool:
-    """Whether `first` can do `node` too. A convolution's order is batch norm, pool, ReLU."""
-    done = [one.op for one in first.fused]
-    if "relu" in done:
+    """Whether `first` can do `node` too.
+
+    A convolution's order is batch norm, then a pool or a residual sum, then an activation.
+    """
+    done = {one.op for one in first.fused}
+    if done & UNARY.keys():
         return False
     if node.op == "relu":
-        return first.op in ("conv", "linear", "batch_norm", "max_pool", "add")
-    if first.op != "conv":
+        return _is_convolution(first) or first.op in ("linear", "batch_norm", "max_pool", "add")
+    if first.op == "batch_norm":
+        return node.op in AFTER_BATCH_NORM
+    if not _is_convolution(first) or "max_pool" in done:
+        return False
+    if node.op == "add":
+        return "add" not in done and all(one.shape == node.shape for one in node.inputs)
+    if node.op in UNARY:
+        return node.op != "pow"
+    if first.op != "conv" or "add" in done:
         return False
     if node.op == "batch_norm":
-        return not training and not done
-    return halves(node) and first.arguments["groups"] == 1 and "max_pool" not in done
+        learns = training and any(weight.trainable for weight in node.weights.values())
+        return not (done or learns or node.arguments["from_batch"])
+    return halves(node) and first.arguments["groups"] == 1
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
-    users = graph.users()
+    """A convolution that takes a sum over gets the other term as its second input."""
+    users, places = graph.users(), {node: place for place, node in enumerate(graph.nodes)}
 
     def rule(old: Node, node: Node) -> Node:
-        if len(node.inputs) != 1 or len(users[old.inputs[0]]) > 1:
+        if not node.inputs:
             return node
-        (first,) = node.inputs
-        if not _takes(first, node, graph.training):
+        last = max(range(len(old.inputs)), key=lambda i: places[old.inputs[i]])
+        first, others = node.inputs[last], node.inputs[:last] + node.inputs[last + 1 :]
+        if len(users[old.inputs[last]]) > 1 or not _takes(first, node, graph.training):
             return node
+        first.inputs += others
         first.fused, first.shape = (*first.fused, old), node.shape
         return first
 

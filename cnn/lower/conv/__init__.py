@@ -1,18 +1,21 @@
-"""Convolution: its geometry, its methods and the choice between them."""
+"""Convolution, and its transpose: the same three passes, with y and dx exchanged."""
 
+from cnn.core.arguments import Shape
 from cnn.graph import shapes, windows
 from cnn.graph.node import Node
-from cnn.lower.batch_norm import fold
+from cnn.lower import batch_norm
 from cnn.lower.conv.geometry import Axis
-from cnn.lower.conv.passes import Passes
+from cnn.lower.conv.methods import add_pass
+from cnn.lower.conv.passes import Convolution, Direction, Pass, Scale
+from cnn.lower.pointwise import activation_of, lower_unary
 from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
 
 
-def _axes(node: Node) -> tuple[Axis, Axis]:
+def _axes(node: Node, inputs: Shape, outputs: Shape) -> tuple[Axis, Axis]:
     sizes = zip(
-        node.inputs[0].shape[1:],
-        windows.conv_shape(node)[1:],
+        inputs[1:],
+        outputs[1:],
         node.weights["weight"].shape[2:],
         node.arguments["stride"],
         node.arguments["dilation"],
@@ -23,32 +26,69 @@ def _axes(node: Node) -> tuple[Axis, Axis]:
     return down, across
 
 
-def conv(plan: Plan, node: Node, x: Value) -> Value:
-    """Also does the nodes that are fused with it, in the order batch norm, pool, ReLU."""
-    weight, bias = node.weights["weight"], node.weights.get("bias")
-    norm, pool, relu = map(node.fused_one, ("batch_norm", "max_pool", "relu"))
-    scale, shift = None, bias.storage if bias else None
+def lower_conv(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
+    y = plan.value(windows.conv_shape(node))
+    axes, groups = _axes(node, x.shape, y.shape), node.arguments["groups"]
+    conv = Convolution(node.weights["weight"], axes, groups, x, y)
+    return _lower(plan, node, conv, x, residual, transposed=False)
+
+
+def lower_conv_transpose(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
+    y = plan.value(node.shape)
+    axes, groups = _axes(node, y.shape, x.shape), node.arguments["groups"]
+    conv = Convolution(node.weights["weight"], axes, groups, y, x)
+    return _lower(plan, node, conv, x, residual, transposed=True)
+
+
+def lower_linear_on_channels(plan: Plan, node: Node, x: Value, residual: Value | None) -> Value:
+    """A linear layer's weights lie as those of a transposed 1×1 convolution do."""
+    down, across = (Axis(size, size, 1, 1, 1, 0) for size in (x.height, x.width))
+    conv = Convolution(node.weights["weight"], (down, across), 1, plan.value(node.shape), x)
+    return _lower(plan, node, conv, x, residual, transposed=True)
+
+
+def _lower(
+    plan: Plan, node: Node, conv: Convolution, x: Value, residual: Value | None, transposed: bool
+) -> Value:
+    """Also does the nodes that are fused with it: see cnn/graph/passes/fuse.py."""
+    kernels, bias = plan.kernels, node.weights.get("bias")
+    forward: Direction = "dx" if transposed else "y"
+    backward: Direction = "y" if transposed else "dx"
+    sources = x.needs_gradient or bool(residual and residual.needs_gradient)
+    y = plan.value(node.shape, sources or plan.learns(conv.weight) or plan.learns(bias))
+    norm, pool = node.fused_one("batch_norm"), node.fused_one("max_pool")
+    activation = next((one for one in node.fused if one.op in shapes.UNARY), None)
+    # Only ReLU's slope follows from what the epilogue stores.
+    later = activation if activation and y.needs_gradient and activation.op != "relu" else None
+    function = activation_of(plan, activation) if activation and not later else (-1, 0, 0)
+    scale, shift, table = None, bias.storage if bias else None, None
     if norm:
-        scale, shift = fold(plan, norm, shift)
-    y = plan.value(node.shape, x.needs_gradient or plan.learns(weight) or plan.learns(bias))
-    halving = Halving(plan, pool, y) if pool else None
-    passes = Passes(
-        plan, weight, _axes(node), node.arguments["groups"], shapes.flops(node), halving
-    )
-    passes.forward(x, y, scale, shift, bool(relu))
+        table = batch_norm.fold(plan, norm, bias)
+        scale = Scale(table[kernels.SCALE], tuple(norm.weights.values()), norm.arguments["eps"])
+        shift = table[kernels.SHIFT]
+    conv.pool = Halving(plan, pool, y) if pool else None
+    argmax = conv.pool.winners if conv.pool else None
+    epilogue = kernels.Epilogue(shift, residual, *function, bool(pool), argmax)
+    whole = Pass(conv, forward, x, y, plan.training, epilogue, scale)
+    add_pass(plan, whole, "and pool" if pool else "")
 
     def add_backward(dy: Value) -> None:
-        if plan.learns(weight):
-            passes.weight_gradient(plan.recall(x), dy)
+        if residual:
+            plan.send(residual, dy)
+        if table is not None:
+            dy = batch_norm.scaled(plan, dy, table)
+        if plan.learns(conv.weight):
+            pair = (dy, plan.recall(x)) if transposed else (plan.recall(x), dy)
+            add_pass(plan, Pass(conv, "dweight", *pair, training=True), "dweight")
         if bias and plan.learns(bias):
-            plan.add_sums(plan.kernels.BiasGradient(dy, halving and halving.winners), bias, "dbias")
+            plan.add_sums(kernels.BiasGradient(dy, argmax), bias, "dbias")
         if x.needs_gradient:
             dx = plan.value(x.shape)
-            passes.input_gradient(dy, dx)
+            add_pass(plan, Pass(conv, backward, dy, dx, training=True), "dx")
             plan.send(x, dx)
 
-    plan.on_backward(y, add_backward, relu=bool(relu) and not pool)
-    return y
+    plan.on_backward(y, add_backward, relu=bool(activation) and not later and not pool)
+    return lower_unary(plan, later, y) if later else y
 
 
-LOWERINGS = {"conv": conv}
+LOWERINGS = {"conv": lower_conv, "conv_transpose": lower_conv_transpose}

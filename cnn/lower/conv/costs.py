@@ -1,109 +1,169 @@
-"""Estimates of each convolution method's cycles for one sample, fitted to measurements.
-
-A method that cannot do the job costs infinity.
-"""
+"""The cost model. A method counts its work for one sample, by kind, and each kind has a price."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
 
-from cnn.lower.conv.geometry import Axis
-from cnn.plan.builder import Plan, Value
+from cnn.lower.conv.passes import Cpu, Pass
 
-WINNERS_REACH = 2**20  # keeps the offset of a winner within 32 bits
+Work = dict[str, float]
+
+# In cycles of a core that starts one vector FMA in each. `python -m benchmarks.costs` fits them.
+CYCLES: Work = {
+    "tile FMA": 1.05,
+    "tile pair product": 1.05,
+    "FMA of a one-vector tile": 0.4,
+    "tile result": 4,
+    "ragged result": 20,
+    "copied input": 2,
+    "paired input": 3,
+    "packed weight": 10,
+    "weight from afar": 10,
+    "6×6 input point": 6,
+    "6×6 output point": 4,
+    "4×4 input point": 4,
+    "4×4 output point": 2,
+    "strip FMA": 1.15,
+    "strip result": 3,
+    "depthwise FMA": 1.3,
+    "permuted FMA": 1.3,
+    "depthwise result": 5,
+    "scattered sum": 4,
+    "patch FMA": 1.6,
+    "patch": 3.4,
+    "unpooled vector": 3,
+}
+CACHED_BYTES = 2**20  # of one layer's weights; more come from the level-3 cache or main memory
 
 
-@dataclass
-class Costs:
-    plan: Plan
-    axes: tuple[Axis, Axis]
-    groups: int
+def cycles(work: Work) -> float:
+    return sum(CYCLES[kind] * amount for kind, amount in work.items())
 
-    @property
-    def _is_plain(self) -> bool:
-        return self.groups == 1 and all(a.stride == a.dilation == 1 for a in self.axes)
 
-    @property
-    def _taps(self) -> int:
-        return self.axes[0].kernel * self.axes[1].kernel
+def _ceil(a: float, b: float) -> int:
+    return math.ceil(a / b)
 
-    def _patch_vectors(self, x: Value) -> int:
-        return self.axes[0].kernel * -(-self.axes[1].kernel * x.pitch // self.plan.lanes)
 
-    def _per_patch(self, vectors: int) -> float:
-        held = int(self.plan.kernels.vectors_held(vectors))
-        return -(-vectors // held) * (0.8 * held + 1.7)
+def _total(*parts: Work) -> Work:
+    total: Counter[str] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)
 
-    def winograd_pays(self, source: Value, target: Value) -> bool:
-        return self.winograd(source, target) < self.direct(source, target)
 
-    def strips_pay(self, source: Value, target: Value) -> bool:
-        return self.strips(source, target) < self.tile(source, target)
+def _product(cpu: Cpu, rows: float, depth: float, columns: int, bfloat16: bool = False) -> Work:
+    vectors, steps = _ceil(columns, cpu.lanes), rows * depth / (1 + bfloat16)
+    return {
+        "tile pair product" if bfloat16 else "tile FMA": steps * vectors,
+        "FMA of a one-vector tile": steps * (vectors % (cpu.panel // cpu.lanes) == 1),
+        "tile result": rows * vectors,
+    }
 
-    def scatter_pays(self, dy: Value, dx: Value) -> bool:
-        return self.scatter(dy, dx) == self.input_gradient(dy, dx)
 
-    def winners_pay_for_weights(self, x: Value, dy: Value) -> bool:
-        unpooled = min(self.winograd(x, dy), self.tile(x, dy)) + 1.5 * dy.size / self.plan.lanes
-        return self.winners(x, dy, self._patch_vectors(x)) < min(unpooled, self.strips(x, dy))
+def _weights(p: Pass, cpu: Cpu, vectors: float) -> Work:
+    """A batch reads them once and, in training, packs or sums them too."""
+    far = vectors * cpu.lanes * 4 > CACHED_BYTES
+    each = vectors / p.source.count
+    return {"packed weight": each * p.training, "weight from afar": each * far}
 
-    def patches_pay(self, x: Value, dy: Value) -> bool:
-        return 1.15 * self.patches(x, dy) < min(self.winograd(x, dy), self.direct(x, dy))
 
-    def winners_pay_for_input(self, dy: Value, dx: Value) -> bool:
-        vectors = math.prod(axis.kernel + 1 for axis in self.axes) * dx.pitch // self.plan.lanes
-        adding = dy.height * dy.width / 4 * vectors
-        return self.winners(dx, dy, vectors) + adding < self.input_gradient(dy, dx)
+def _unpooling(p: Pass, cpu: Cpu) -> Work:
+    needed = p.conv.pool is not None and p.direction != "y"
+    return {"unpooled vector": needed * p.conv.y.size / cpu.lanes}
 
-    def input_gradient(self, dy: Value, dx: Value) -> float:
-        strides = self.axes[0].stride * self.axes[1].stride
-        reached = math.prod(min(axis.kernel / axis.stride, 1) for axis in self.axes)
-        zeroing = (1 - reached) * dx.height * dx.width * (dx.pitch / self.plan.lanes + 8)
-        direct = self.direct(dy, dx) / strides + zeroing
-        return min(self.scatter(dy, dx), self.winograd(dy, dx), direct)
 
-    def direct(self, source: Value, target: Value) -> float:
-        return min(self.strips(source, target), self.tile(source, target))
+def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
+    conv, (source, target) = p.conv, p.sides
+    inputs, outputs = source.channels // conv.groups, target.channels // conv.groups
+    positions, pixels = conv.y.height * conv.y.width, target.height * target.width
+    if p.direction == "dweight":
+        product = _product(cpu, conv.groups * conv.taps * inputs, pixels, outputs, bfloat16)
+        product["tile result"] *= _ceil(pixels * source.count, 200) / source.count
+        paired = (source.size + target.size) / cpu.lanes
+    else:
+        taps = conv.taps / math.prod(a.stride for a in conv.axes if p.direction == "dx")
+        depth = taps * (inputs + inputs % 2 * bfloat16)
+        product = _product(cpu, conv.groups * pixels, depth, outputs, bfloat16)
+        product["ragged result"] = pixels * (conv.groups > 1 and outputs % cpu.lanes > 0)
+        paired = source.height * source.width * _ceil(source.channels, cpu.lanes)
+    padded = any(axis.before for axis in conv.axes) or (p.direction == "dx" and conv.taps > 1)
+    copies = {
+        "copied input": padded * source.size / cpu.lanes,
+        "paired input": bfloat16 * min(paired, 2 * conv.taps * positions * source.pitch),
+    }
+    packed = conv.groups * conv.taps * inputs * _ceil(outputs, cpu.lanes) / (1 + bfloat16)
+    return _total(product, copies, _weights(p, cpu, packed), _unpooling(p, cpu))
 
-    def tile(self, source: Value, target: Value) -> float:
-        vectors, depth = target.pitch // self.plan.lanes, self._taps * source.channels
-        per_pixel = (depth + 4) * (0.53 * vectors + 0.25 * (vectors % 2))
-        return target.height * target.width * per_pixel
 
-    def strips(self, source: Value, target: Value) -> float:
-        narrow = target.pitch == self.plan.lanes and self.axes[1].kernel in (3, 5)
-        if not (narrow and self._is_plain and self.plan.kernels.strips_cover(target.width)):
-            return math.inf
-        covered = target.width + target.width % 2
-        return target.height * covered * (self._taps * source.channels + 2) * 0.58
+def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
+    (source, target), side = p.sides, patch + 1 - p.conv.axes[0].kernel
+    points = _ceil(target.height, side) * _ceil(target.width, side) * patch**2
+    inputs, outputs = points * source.pitch / cpu.lanes, points * target.pitch / cpu.lanes
+    product = _product(cpu, points, source.channels, target.pitch, bfloat16)
+    if p.direction == "dweight":  # each block of weights transforms its own channels
+        inputs *= _ceil(target.pitch, 64)
+        outputs *= _ceil(source.pitch, 32 if patch == 6 else 64)
+        product["paired input"] = bfloat16 * (inputs + outputs) / 2
+        product["tile result"] = points * source.channels * target.pitch / cpu.lanes / 48
+    transforms = {f"{patch}×{patch} input point": inputs, f"{patch}×{patch} output point": outputs}
+    packed = patch**2 * source.channels * target.pitch / cpu.lanes / (1 + bfloat16)
+    return _total(product, transforms, _weights(p, cpu, packed), _unpooling(p, cpu))
 
-    def scatter(self, dy: Value, dx: Value) -> float:
-        if self.groups > 1:
-            return math.inf
-        lanes, taps = self.plan.lanes, self._taps
-        product = -(-taps * dx.channels // lanes) * (0.55 * dy.channels + 2)
-        return dy.height * dy.width * (product + 2 * taps * dx.pitch / lanes) + dx.size / lanes
 
-    def winograd(self, source: Value, target: Value) -> float:
-        kernel, lanes = self.axes[0].kernel, self.plan.lanes
-        square = kernel in (3, 5) and kernel == self.axes[1].kernel
-        if not square or not self._is_plain or source.pitch % lanes:
-            return math.inf
-        inputs, outputs, side = source.pitch // lanes, target.pitch // lanes, 7 - kernel
-        products = source.channels * outputs * (1 if outputs > 1 else 1.7)
-        per_tile = 20 * products + 120 * inputs + (60 + 15 * side) * outputs + 80
-        tiles = -(-target.height // side) * -(-target.width // side)
-        return tiles * per_tile + 100 * products / self.plan.batch  # its weights are 4× as many
+def strips(p: Pass, cpu: Cpu) -> Work:
+    source, target = p.sides
+    covered = target.height * (target.width + target.width % 2)
+    work = {"strip FMA": covered * p.conv.taps * source.channels, "strip result": covered}
+    return _total(work, _unpooling(p, cpu) if p.direction == "dx" else {})
 
-    def winners(self, x: Value, y: Value, vectors: int) -> float:
-        """`vectors` are read for each winner."""
-        longest = max((x.width + y.width) * x.pitch * self.axes[0].kernel, y.channels * vectors)
-        if not self._is_plain or longest > WINNERS_REACH:
-            return math.inf
-        return (y.height // 2) * (y.width // 2) * y.channels * self._per_patch(vectors)
 
-    def patches(self, x: Value, dy: Value) -> float:
-        pixels = math.prod(max(a.inputs, a.outputs * a.stride + a.kernel) for a in self.axes)
-        too_far = x.count * pixels * x.pitch >= 2**31  # for the offset of a patch
-        if self.groups > 1 or too_far or any(axis.dilation > 1 for axis in self.axes):
-            return math.inf
-        return dy.height * dy.width * dy.channels * self._per_patch(self._patch_vectors(x))
+def depthwise(p: Pass, cpu: Cpu) -> Work:
+    conv, members = p.conv, p.conv.x.channels // p.conv.groups
+    products = conv.y.size / cpu.lanes * conv.taps * members
+    kind = "permuted FMA" if members > 1 else "depthwise FMA"
+    return {kind: products, "depthwise result": p.sides[1].size / cpu.lanes}
+
+
+def scatter(p: Pass, cpu: Cpu) -> Work:
+    (dy, dx), taps = p.sides, p.conv.taps
+    pixels = dy.height * dy.width
+    product = _product(cpu, max(pixels, 4), dy.channels, taps * dx.channels)
+    sums = {
+        "scattered sum": pixels * taps * dx.pitch / cpu.lanes,
+        "copied input": dx.size / cpu.lanes,
+    }
+    packed = dy.channels * _ceil(taps * dx.channels, cpu.lanes)
+    return _total(product, sums, _weights(p, cpu, packed), _unpooling(p, cpu))
+
+
+def _patches(count: float, vectors: int) -> Work:
+    """A patch's vectors are summed in rounds, of as many as patches.pyx holds in registers."""
+    held = min((3, 5, 8, 9), key=lambda held: _ceil(vectors, held) * (held + 3))
+    rounds = count * _ceil(vectors, held)
+    return {"patch FMA": rounds * held, "patch": rounds}
+
+
+def _patch_vectors(p: Pass, cpu: Cpu) -> int:
+    down, across = p.conv.axes
+    return down.kernel * _ceil(across.kernel * p.conv.x.pitch, cpu.lanes)
+
+
+def patches(p: Pass, cpu: Cpu) -> Work:
+    y, vectors = p.conv.y, _patch_vectors(p, cpu)
+    work = _patches(y.height * y.width * y.channels, vectors)
+    return _total(work, _weights(p, cpu, vectors * y.channels), _unpooling(p, cpu))
+
+
+def argmax_vectors(p: Pass, cpu: Cpu) -> int:
+    """How many are read for each maximum."""
+    if p.direction == "dweight":
+        return _patch_vectors(p, cpu)
+    return math.prod(axis.kernel + 1 for axis in p.conv.axes) * p.target.pitch // cpu.lanes
+
+
+def argmax(p: Pass, cpu: Cpu) -> Work:
+    y, vectors = p.conv.y, argmax_vectors(p, cpu)
+    windows = (y.height // 2) * (y.width // 2)
+    sums = {"scattered sum": (p.direction == "dx") * windows * vectors}
+    return _total(
+        _patches(windows * y.channels, vectors), sums, _weights(p, cpu, vectors * y.channels)
+    )

@@ -10,10 +10,11 @@
 from libc.math cimport NAN, isfinite
 from libc.string cimport memmove
 
+from cnn_ext.conv.epilogue cimport beside
 from cnn_ext.conv.patches cimport PatchSweep, Picks, add_picks, padded_to_rounds, vectors_held
+from cnn_ext.conv.sweep cimport Block
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.vectors.copying cimport copy_rows, grid, move, roomy_grid
-from cnn_ext.vectors.max2x2 cimport beside
 from cnn_ext.vectors.simd cimport (
     LANES, at, equal, if_any_winner, less, load, load_bits, mask, only_first, real, real_bits,
     splat, store, store_bits, sum_lanes, sums_at, vec, vectors_in, whole_vectors,
@@ -31,7 +32,7 @@ cdef inline mask place_in_window(vec winner, real_bits pitch, real_bits line) no
     return (right & pitch) + (less(splat(1), winner) & line)
 
 
-cdef class WinnersWeightGradient(PatchSweep):
+cdef class ArgmaxWeightGradient(PatchSweep):
     cdef Tensor winners
     cdef const Index[::1] corners  # the offset of each window
 
@@ -43,20 +44,20 @@ cdef class WinnersWeightGradient(PatchSweep):
     cdef void run(self, const Job* job) noexcept nogil:
         PatchSweep.run(self, job)
         if job.part == 0 and not all_finite(at(self.source, job), job.count * self.source.size):
-            self.spoil(job, self.outputs_of(job))
+            self.spread_nan(job, self.outputs_of(job))
 
-    cdef void visit(self, const Job* job, const real* window, real* dy, Index pixels,
-                    Span outputs, bint first) noexcept nogil:
+    cdef void visit(self, const Job* job, const Block* block, Span outputs) noexcept nogil:
+        cdef const real* dy = block.target
         cdef real_bits places[PICKED_WINDOWS * LANES]
         cdef real amounts[PICKED_WINDOWS * LANES]
         cdef const real* winners = beside(self.winners, self.target, dy, job)
         cdef Index pitch = self.target.pitch, run, start, o, k
         cdef vec winner
         cdef Picks p
-        p.source = window
-        for run in range(ceil_div(pixels // 4, PICKED_WINDOWS)):
+        p.source = block.window
+        for run in range(ceil_div(block.pixels // 4, PICKED_WINDOWS)):
             start = run * PICKED_WINDOWS
-            p.count = min(pixels // 4 - start, <Index>PICKED_WINDOWS)
+            p.count = min(block.pixels // 4 - start, <Index>PICKED_WINDOWS)
             for o in range(outputs.start, outputs.stop):
                 for k in range(0 if o % LANES else p.count):
                     winner = load(winners + (start + k) * pitch + o)
@@ -67,7 +68,7 @@ cdef class WinnersWeightGradient(PatchSweep):
                 p.places, p.amounts = places + o % LANES, amounts + o % LANES
                 self.add(job, &p, LANES, o)
 
-    cdef void spoil(self, const Job* job, Span outputs) noexcept nogil:
+    cdef void spread_nan(self, const Job* job, Span outputs) noexcept nogil:
         """A skipped product with an x that is not finite is NaN. It spreads to all the taps."""
         cdef Index pitch = self.pitch, c, i, j
         cdef const real* x = at(self.source, job)
@@ -128,7 +129,7 @@ cdef class BorderWeights(Op):
             self.target[self.blank + c] = sum_lanes(zero)
 
 
-cdef class WinnersInputGradient(Op):
+cdef class ArgmaxInputGradient(Op):
     """Jobs share out the rows of dx, since the patches under neighbouring windows overlap."""
 
     cdef Tensor dy, dx, winners

@@ -1,0 +1,194 @@
+"""Every method of convolution, forced by name, with each epilogue, in each direction."""
+
+import copy
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import porting, reference
+from support.checks import SPLITS, assert_all_close, assert_same_bits, passes, split
+from support.table import cases, make_case, two
+
+import cnn
+from cnn.core import runtime
+from cnn.lower.conv.methods import METHODS, forcing
+
+FEW_EXAMPLES = settings(max_examples=settings().max_examples // 2)
+
+
+def methods_used(model, x):
+    """The labels of a training step's convolutions, such as "dx (direct)"."""
+    model = cnn.Sequential(cnn.BatchNorm2d(x.shape[1]), model, cnn.Flatten())
+    rows = cnn.profile(model, x, np.zeros(len(x), int), seconds=0).rows
+    return {row.operation.partition("Conv2d ")[2] for row in rows if row.operation.endswith(")")}
+
+
+def skip_if_missing(method):
+    if METHODS[method].bfloat16 and runtime.kernels_for().bfloat16_support() == "missing":
+        pytest.skip("this CPU has AVX-512 without bfloat16")
+
+
+@st.composite
+def convolutions(draw, method):
+    """Mostly ones that `method` applies to."""
+    sizes = st.sampled_from([16, 1, 3, 4, 8, 10, 24, 33, 70])
+    inputs, outputs, groups = draw(sizes), draw(sizes), draw(st.sampled_from([1, 1, 1, 2, 3]))
+    kernel, stride, dilation = two(draw, 1, 4), two(draw, 1, 3), two(draw, 1, 2)
+    if method == "depthwise":
+        inputs = outputs = draw(st.sampled_from([1, 1, 1, 2, 4, 8]))
+        groups = draw(st.sampled_from([2, 5, 16, 19]))
+        if draw(st.integers(0, 3)):
+            kernel, stride, dilation = draw(st.sampled_from([3, 5, 7])), draw(st.integers(1, 2)), 1
+    elif method in ("patches", "scatter"):
+        groups, dilation = 1, dilation if method == "scatter" else 1
+    elif not method.startswith("direct"):
+        kernel = 3 if "4×4" in method else draw(st.sampled_from([3, 5]))
+        stride = dilation = groups = 1
+        inputs, outputs = two(draw, 1, 4) if method == "strips" else (inputs, outputs)
+    arguments = inputs * groups, outputs * groups, kernel, stride, two(draw, 0, 3)
+    options = {"dilation": dilation, "groups": groups, "bias": draw(st.booleans())}
+    kind = draw(st.sampled_from([cnn.Conv2d, cnn.Conv2d, cnn.ConvTranspose2d]))
+    return kind(*arguments, **options), (inputs * groups, *two(draw, 1, 19))
+
+
+def in_small_integers(layer, x, dy):
+    """Their transforms and products are exact in bfloat16 too."""
+    layer.weight = 4 * np.sign(layer.weight) * (1 + (np.abs(layer.weight) > layer.weight.std()))
+    return layer, np.clip(x.round(), -3, 3), np.clip(dy.round(), -3, 3)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "argmax"])
+@FEW_EXAMPLES
+@given(data=st.data(), how=SPLITS)
+def test_a_method_matches_the_reference_in_the_same_bits_on_any_threads(
+    kernel_set, method, data, how
+):
+    layer, x, dy = in_small_integers(*data.draw(cases(convolutions(method))))
+    with forcing(method), split(*how):
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5, floor=10)
+    layer, x, dy = make_case(copy.deepcopy(layer), x.shape)
+    with forcing(method), split(how[0], 1):
+        serial = passes(copy.deepcopy(layer), x, dy)
+    with forcing(method), split(*how):
+        assert_same_bits(passes(layer, x, dy), serial)
+
+
+def a_convolution_for(method, kind="Conv2d"):
+    channels = 4 if method == "strips" else 20
+    groups = channels if method == "depthwise" else 1
+    return f"nn.{kind}({channels}, {channels}, 3, padding=1, groups={groups})", (2, channels, 6, 8)
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "argmax"])
+def test_a_forced_method_is_what_runs(kernel_set, method):
+    skip_if_missing(method)
+    text, shape = a_convolution_for(method)
+    if method.startswith("Winograd"):
+        text, shape = text.replace("20", "32"), (2, 32, 6, 8)
+    model, x, _ = make_case(porting.expression("self.conv(x)", conv=text), shape)
+    directions = {"scatter": ["dx "], "patches": ["dweight "]}.get(method, ["", "dx ", "dweight "])
+    with forcing(method):
+        assert {f"{direction}({method})" for direction in directions} <= methods_used(model, x)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", ["Conv2d", "ConvTranspose2d"])
+@pytest.mark.parametrize(
+    "method", ["direct", "Winograd 6×6", "Winograd 4×4", "strips", "depthwise", "scatter"]
+)
+@pytest.mark.parametrize(
+    "text",
+    ["F.relu(self.conv(x) + x)", "F.relu6(self.norm(self.conv(x)))", "F.elu(x + self.conv(x))"],
+)
+def test_epilogues(kernel_set, text, method, kind):
+    conv, shape = a_convolution_for(method, kind)
+    module = porting.expression(text, conv=conv, norm=f"nn.BatchNorm2d({shape[1]})")
+    model, x, dy = make_case(module, shape)
+    model.norm.frozen = True
+    with forcing(method), split("shared out", 3):
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
+
+
+def test_a_residual_block_s_convolution_is_one_operation_in_inference():
+    module = porting.expression(
+        "F.silu(self.norm(self.conv(x)) + x)", conv="nn.Conv2d(8, 8, 1)", norm="nn.BatchNorm2d(8)"
+    )
+    rows = cnn.profile(module, np.ones((1, 8, 4, 4), np.float32), seconds=0).rows
+    assert [row.operation for row in rows[1:-2]] == ["conv Conv2d (direct)"]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("method", ["direct", "direct, bfloat16"])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: cnn.Conv2d(1100, 80, 1), (3, 1100, 5, 5)),  # deeper than the cache holds
+        (lambda: cnn.Conv2d(128, 130, 1, 2), (5, 128, 15, 15)),  # a copy that skips pixels
+        (lambda: cnn.Conv2d(3, 5, 3), (2, 3, 40, 37)),  # blocks of over a thousand pixels
+        (lambda: cnn.Conv1d(6, 20, 9, 2, 3), (2, 6, 2500)),
+        (lambda: cnn.ConvTranspose1d(20, 6, 2, 3, 0, 2), (2, 20, 70)),  # pixels of bias alone
+        (lambda: cnn.Linear(20, 70), (3, 5, 6, 20)),
+    ],
+)
+def test_long_and_deep_products(kernel_set, method, layer, shape):
+    layer, x, dy = in_small_integers(*make_case(layer(), shape))
+    with forcing(method), split("as shipped", 3):
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kernel", [3, 5, 9])
+def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel):
+    layer, x, dy = make_case(cnn.Conv1d(19, 19, kernel, 2, 2, groups=19), (2, 19, 100))
+    with forcing("depthwise"), split("shared out", 3):
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
+
+
+@pytest.mark.parametrize("rectified", [False, True])
+@pytest.mark.parametrize(
+    ("method", "bound"), [("direct, bfloat16", 3e-3), ("Winograd 4×4, bfloat16", 5e-3)]
+)
+def test_bfloat16_stays_within_its_stated_error(kernel_set, method, bound, rectified):
+    """Root mean square, against float64. The lower bound shows that the operands were rounded."""
+    skip_if_missing(method)
+    layer, x, dy = make_case(cnn.Conv2d(64, 64, 3, padding=1, bias=False), (2, 64, 14, 14))
+    x = np.maximum(x, 0) if rectified else x
+    with forcing(method):
+        actual = passes(layer, x, dy)
+    for key, expected in reference.passes(layer, x, dy).items():
+        assert 1e-3 < np.linalg.norm(actual[key] - expected) / np.linalg.norm(expected) < bound, key
+
+
+@pytest.mark.parametrize(
+    ("precision", "support", "used"),
+    [
+        ("float32", "faster", False),
+        ("auto", "faster", True),
+        ("auto", "native", False),
+        ("bfloat16", "native", True),
+        ("bfloat16", "emulated", False),
+        ("bfloat16", "missing", False),
+    ],
+)
+def test_a_precision_takes_bfloat16_only_where_the_cpu_has_it(
+    monkeypatch, precision, support, used
+):
+    skip_if_missing("direct, bfloat16")
+    monkeypatch.setattr(runtime.kernels_for(), "bfloat16_support", lambda: support)
+    model = cnn.Sequential(cnn.Conv2d(128, 128, 1))
+    model.precision = precision
+    rows = cnn.profile(model, np.ones((1, 128, 8, 8), np.float32), seconds=0).rows
+    assert any("bfloat16" in row.operation for row in rows) == used
+
+
+def test_plans_of_different_sizes_share_their_packed_weights(monkeypatch):
+    kernels, packed = runtime.kernels_for(), []
+    pack = kernels.PackWeights
+    monkeypatch.setattr(kernels, "PackWeights", lambda *a: packed.append(a) or pack(*a))
+    model, x, _ = make_case(cnn.Sequential(cnn.Conv2d(9, 9, 1), cnn.BatchNorm2d(9)), (1, 9, 7, 7))
+    model(x), model(x[:, :, :5])
+    model[1].running_var = np.full(9, 4.0)
+    np.testing.assert_allclose(model(x), reference.passes(model, x, x)["inference"], atol=1e-4)
+    assert len(packed) == 1
