@@ -90,7 +90,7 @@ FOLLOWED = {
     "repeat": lambda self, x: x.repeat(1, 2, 1, 1).repeat_interleave(2, dim=-1),
     "movedim": lambda self, x: x.movedim(1, -1).swapaxes(1, 2),
     "filled": lambda self, x: torch.cat([x, torch.ones_like(x), x.new_zeros(x.shape)], 1),
-    "zeros": lambda self, x: torch.cat([x, torch.zeros(x.size(0), 2, *x.shape[2:])], 1),
+    "zeros": lambda self, x: torch.cat([x, torch.zeros(x[:, :2].shape)], 1),
     "activations": lambda self, x: F.glu(F.selu(x) + F.softsign(x) + F.logsigmoid(x), 1),
     "moments": lambda self, x: torch.mul(*torch.var_mean(x, (2, 3), unbiased=False)),
     "limits": lambda self, x: (x.clamp_max(0.5).abs() + 1).reciprocal() + x.data,
