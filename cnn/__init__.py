@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from cnn.app.runs import train_on
     from cnn.data import load_dataset
     from cnn.data.augment import Affine, Crop, Erase, Flip, Jitter, Noise, RandomCrop, Shift, Turn
+    from cnn.data.handwriting import Upstroke
     from cnn.data.rule import InputRule
     from cnn.formats.loading import load
     from cnn.formats.pytorch import from_torch
@@ -61,6 +62,7 @@ _ON_USE = {
         "Shift",
         "Turn",
     ),
+    "cnn.data.handwriting": ("Upstroke",),
     "cnn.data.rule": ("InputRule",),
     "cnn.formats.pytorch": ("from_torch",),
     "cnn.models.pretrained": ("pretrained",),
@@ -79,8 +81,8 @@ __all__ = [
     "CrossEntropyLoss", "DivergenceError", "Erase", "Flip", "GradientError", "InputRule", "Jitter",
     "L1Loss", "Loss", "MSELoss", "Module", "NLLLoss", "Noise", "OneCycle", "Parameter",
     "RandomCrop", "Sequential", "Shift", "SmoothL1Loss", "Step", "Tensor", "TraceError", "Trainer",
-    "Turn", "UNet", "check_gradients", "from_torch", "functional", "get_num_threads", "load",
-    "load_dataset", "prepare", "pretrained", "profile", "set_num_threads", "train_on",
+    "Turn", "UNet", "Upstroke", "check_gradients", "from_torch", "functional", "get_num_threads",
+    "load", "load_dataset", "prepare", "pretrained", "profile", "set_num_threads", "train_on",
 ]  # fmt: skip
 __all__ += nn.__all__
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import random
 from collections import OrderedDict
 
 import numpy as np
@@ -102,13 +103,16 @@ def test_summary_and_repr_show_the_tree(net):
 
 def test_forward_is_traced_once_and_again_after_an_assignment():
     def forward(self, x):
-        self.calls += 1
+        self.calls.append(x.ndim)
         return F.leaky_relu(x, self.slope)
 
-    inner = module(forward, calls=0, slope=0.5)
+    inner = module(forward, calls=[], slope=0.5)
     model, x = cnn.Sequential(inner), -np.ones((2, 3), np.float32)
     assert [model(x)[0, 0] for _ in range(3)] == [-0.5] * 3
-    assert inner.calls == 1
+    assert inner.calls == [2]
+    other = copy.copy(inner)
+    other.slope = 2
+    assert (inner(x)[0, 0], other(x)[0, 0]) == (-0.5, -2)
     inner.slope = 0.25
     assert model(x)[0, 0] == model.forward(x)[0, 0] == -0.25
 
@@ -329,6 +333,29 @@ def test_only_a_persistent_buffer_is_in_the_state(reloaded):
     x = images()
     for y in model(x), reloaded(model)(x):
         assert_close(y, 2 * x + np.arange(3)[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: x * random.random(), "draws random numbers"),
+        (lambda self, x: x * np.random.normal(), "draws random numbers"),
+        (lambda self, x: setattr(self, "steps", self.steps + 1) or x, "cannot count in steps"),
+    ],
+)
+def test_what_would_differ_from_step_to_step_is_refused(forward, message):
+    with pytest.raises(cnn.TraceError, match=message):
+        module(forward, steps=0)(images())
+
+
+def test_a_block_that_took_settings_cannot_be_replaced(reloaded):
+    inner = module(lambda self, x, gain: x * gain / np.sqrt(x.size(1)))
+    model, x = module(lambda self, x: self.inner(x, gain=3), inner=inner), images(channels=4)
+    assert_close(model(x), 1.5 * x)
+    loaded = reloaded(reloaded(model))
+    loaded.inner = cnn.Identity()
+    with pytest.raises(ValueError, match="inner cannot be replaced"):
+        loaded(x)
 
 
 def test_weights_in_a_plain_list_are_refused():

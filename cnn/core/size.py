@@ -98,6 +98,10 @@ class Size:
     def __float__(self) -> float:
         return float(self.fixed())
 
+    def sqrt(self) -> "Size":
+        """What `np.sqrt` calls."""
+        return self**0.5
+
     def __bool__(self) -> bool:
         return not self == 0  # noqa: SIM201 - there is no __ne__ but through __eq__
 

@@ -43,6 +43,7 @@ class Call:
     name: str
     layer: Any
     inputs: list[Node]
+    plain: bool  # those were its only arguments
     outputs: list[Node] = field(default_factory=list)
     nodes: range = range(0)
     inner: list["Call"] = field(default_factory=list)

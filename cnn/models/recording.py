@@ -101,7 +101,8 @@ class _Writer:
                 steps += [self._step(node), *self._guards(node)] if node in self.kept else []
             if inner:
                 inputs, body = self._numbers(inner.inputs), self._block(inner, nodes)
-                block = {"block": inner.name, "inputs": inputs, "steps": body}
+                plain = inner.plain and len(inputs) == len(inner.inputs)
+                block = {"block": inner.name, "inputs": inputs, "plain": plain, "steps": body}
                 steps += [block | {"outputs": self._numbers(inner.outputs)}] * bool(body)
                 place = inner.nodes.stop
         return steps
@@ -203,11 +204,17 @@ class _Reader:
         layer, inputs = self.network.get_submodule(step["block"]), self.tensors(step["inputs"])
         if layer is self.holders.get(step["block"]):
 
-            def forward(*_: Any) -> tuple[Tensor, ...]:
+            def forward(*_: Any, **__: Any) -> tuple[Tensor, ...]:
                 self.run(step["steps"])
                 return self.tensors(step["outputs"])
 
-            call_layer(self.trace, layer, forward, inputs, {}, may_close=False)
+            options = {} if step["plain"] else {"others": True}  # for a recording of this replay
+            call_layer(self.trace, layer, forward, inputs, options, may_close=False)
+        elif not step["plain"] or len(step["outputs"]) != 1:
+            raise ValueError(
+                f"layer {step['block']} cannot be replaced: it was called with more than tensors, "
+                "or did not give one tensor"
+            )
         else:
             (number,) = step["outputs"]
             self.count += _count(step["steps"])

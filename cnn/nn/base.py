@@ -14,7 +14,7 @@ from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.graph.node import Graph
 from cnn.graph.tensor import Tensor
-from cnn.graph.trace import current
+from cnn.graph.trace import TraceError, current
 from cnn.nn.init import readable
 from cnn.nn.tracing import call_layer, trace_layer
 from cnn.nn.tree import Tree, check_match
@@ -22,7 +22,10 @@ from cnn.run.runner import Runner
 
 # What a program ported from PyTorch would ask for, and what to do instead.
 INSTEAD = {
-    **dict.fromkeys(("train", "eval", "training"), "layer(x) infers, and layer.forward(x) trains"),
+    **dict.fromkeys(
+        ("train", "eval", "training"),
+        "layer(x) infers, and layer.forward(x) trains; a frozen batch norm always infers",
+    ),
     **dict.fromkeys(("requires_grad", "requires_grad_"), "set layer.frozen"),
     "parameters": "see state_dict(); optimisers take no parameters, but the model in step(model)",
     "zero_grad": "each backward replaces the gradients",
@@ -81,6 +84,13 @@ class Layer(Tree):
     def __init__(self, **parameters: ArrayLike) -> None:
         self._parameters.update({name: Parameter(value) for name, value in parameters.items()})
 
+    def __copy__(self) -> Self:
+        """Shares the layers and weights, but has attributes and plans of its own."""
+        other = object.__new__(type(self))
+        own = {"_children": {**self._children}, "_parameters": {**self._parameters}}
+        vars(other).update(vars(self), _runner=Runner(), **own)
+        return other
+
     # What a layer of your own defines
 
     def compute(self, x: Array, /, **parameters: Array) -> Array:
@@ -127,6 +137,11 @@ class Layer(Tree):
         return self._runner.backward(self, dy)
 
     def _by_position(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        if settings := [name for name, value in named.items() if not np.ndim(value)]:
+            raise TypeError(
+                f"a model is called with batches alone, not {settings[0]}: let forward read an "
+                "attribute, or use activations or up_to"
+            )
         return inspect.signature(self.forward).bind(*inputs, **named).args if named else inputs
 
     def _inputs(self, x: Any) -> tuple[Any, ...]:
@@ -211,6 +226,10 @@ class Layer(Tree):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in INSTEAD:
             raise self._no_attribute(name)
+        before = vars(self).get(name)
+        numbers = isinstance(before, int | float) and isinstance(value, int | float)
+        if numbers and value != before and self._was_traced and current.get():
+            raise TraceError(f"forward runs once, not at each step, so it cannot count in {name}")
         inherited = getattr(type(self), name, None)
         if isinstance(inherited, property):
             super().__setattr__(name, value)

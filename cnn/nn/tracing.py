@@ -1,5 +1,7 @@
 """Runs a layer's `forward` on symbolic tensors, which gives its graph."""
 
+import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +23,32 @@ def trace_layer(
     layer: Any, shapes: Sequence[Shape], training: bool, closed: frozenset[int] | None = None
 ) -> tuple[Graph, Trace]:
     """It changes nothing: `Trace.sized` has the sizes that were open."""
+    for _ in range(3):
+        before, started = _random_states(), time.perf_counter()
+        graph, trace = _trace(layer, shapes, training, closed)
+        if (after := _random_states()) == before or not any(map(_is_users, layer.modules())):
+            return graph, trace
+        time.sleep(2 * (time.perf_counter() - started))
+        if _random_states() != after:  # it is another thread that draws
+            return graph, trace
+    raise TraceError(
+        f"a forward in {layer._kind} draws random numbers, and would do so only once: use "
+        "F.dropout, cnn.StochasticDepth or an augmentation"
+    )
+
+
+def _is_users(layer: Any) -> bool:
+    return bool(layer._has_users_forward and not type(layer).__module__.startswith("cnn."))
+
+
+def _random_states() -> object:
+    pythons, numpys = sys.modules.get("random"), sys.modules.get("numpy.random")
+    return pythons and pythons.getstate(), numpys and numpys.get_state()[2:]
+
+
+def _trace(
+    layer: Any, shapes: Sequence[Shape], training: bool, closed: frozenset[int] | None
+) -> tuple[Graph, Trace]:
     names: dict[int, str] = {}
     for name, part in layer.named_modules():
         names.setdefault(id(part), name)
@@ -77,7 +105,7 @@ def call_layer(
     if len(trace.scopes) >= MAX_DEPTH:
         raise TraceError(f"layers may nest {MAX_DEPTH} deep at most")
     tensors = [x for x in inputs if isinstance(x, Tensor) and x.batched]
-    call = Call(name, layer, [x.node for x in tensors])
+    call = Call(name, layer, [x.node for x in tensors], len(tensors) == len(inputs) and not options)
     start, guards, kind, asked_mode = (
         len(trace.nodes),
         len(trace.guards),
@@ -97,10 +125,10 @@ def call_layer(
     finally:
         trace.scopes.pop()
         trace.kind = kind
-    if may_close and id(layer) in (trace.closed or ()) and len(tensors) == len(inputs) == 1:
+    if may_close and id(layer) in (trace.closed or ()) and call.plain and len(inputs) == 1:
         (x,), (source,) = tensors, call.inputs
         # An input that was changed in place on the way needs the node that changed it.
-        if not options and (x is result or x._node is source):
+        if x is result or x._node is source:
             node = Node("layer", (source,), {}, {}, result.node.shape, name)
             trace.nodes[start:], trace.guards[guards:], trace.asked_mode = [node], [], asked_mode
             result, call.closed = result.renamed(node, twin=x is result and x.node is source), True
