@@ -9,6 +9,7 @@ from support.checks import SPLITS, assert_close, split
 from support.table import BATCHES, CHANNELS, any_shape
 
 import cnn
+from cnn.training.step import Stepper
 
 REDUCTIONS = st.sampled_from(["mean", "sum"])
 POINTWISE = [cnn.MSELoss, cnn.L1Loss, cnn.SmoothL1Loss, cnn.BCELoss, cnn.BCEWithLogitsLoss]
@@ -171,3 +172,27 @@ def test_uint8_targets_are_taken_at_their_value(loss, shape):
 def test_bad_input_is_refused(loss, output, target, error, message):
     with pytest.raises(error, match=message):
         loss(output, target)
+
+
+@pytest.mark.parametrize("loss", [ENTROPY, SMOOTH, cnn.NLLLoss()], ids=repr)
+@pytest.mark.parametrize("special", [-INF, INF, NAN, 1e30])
+@pytest.mark.parametrize("label", [0, 1])
+def test_one_special_value_among_the_pixels(torch, kernel_set, loss, special, label):
+    output = np.random.default_rng(0).standard_normal((2, 3, 21), np.float32)
+    output[1, 0, 19], labels = special, np.full((2, 21), label)
+    for actual, expected in zip(
+        loss(output, labels), in_pytorch(torch, loss, output, labels), strict=True
+    ):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("pixels", [(), (5, 7)])
+def test_a_step_counts_what_is_right_for_labels_and_probabilities_in_turn(pixels):
+    rng = np.random.default_rng(0)
+    model = cnn.Sequential(cnn.PReLU(init=1))
+    stepper = Stepper(model, cnn.SGD(lr=0), cnn.CrossEntropyLoss())
+    x, labels = rng.standard_normal((9, 4, *pixels)), rng.integers(4, size=(9, *pixels))
+    one_hot = np.moveaxis(np.eye(4)[labels], -1, 1)
+    for targets in labels, one_hot, labels.astype(np.uint8):
+        assert stepper(x, targets) == pytest.approx(reference.evaluate(ENTROPY, x, labels)[0])
+        assert stepper.correct == np.count_nonzero(x.argmax(axis=1) == labels)

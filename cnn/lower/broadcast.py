@@ -11,6 +11,7 @@ from cnn.lower.rearrange import filled_view, inverse, permute, reshape, view_of,
 from cnn.plan.builder import Plan, Value
 from cnn.plan.formulas import Formula, count_bands
 from cnn.plan.rearranging import Part, Shared, View, Window
+from cnn_ext.engine import Op, Tensor
 
 
 def apply(plan: Plan, function: str, *operands: Value | float) -> Value:
@@ -38,12 +39,13 @@ def shared(plan: Plan, storage: Array, array: Array) -> Value:
     return plan.rearranged(View.strided(Shared(storage), array.shape, steps), array.shape)
 
 
-def per_channel(plan: Plan, row: Array, like: Value) -> Value:
-    return shared(plan, row, row[: like.channels].reshape(one_pixel(like.shape)))
+def one_per_channel(node: Node) -> Shape:
+    """The shape of a value for each channel. Only cnn/run/views.py moves those from axis 0."""
+    return only_axis(node.shape, node.arguments.get("channel_axis", 0))
 
 
-def one_pixel(shape: Shape) -> Shape:
-    return (*shape[:1], *(1 for _ in shape[1:]))
+def only_axis(shape: Shape, kept: int) -> Shape:
+    return tuple(size if axis == kept else 1 for axis, size in enumerate(shape))
 
 
 def expand(plan: Plan, x: Value, shape: Shape) -> Value:
@@ -60,24 +62,29 @@ def expand(plan: Plan, x: Value, shape: Shape) -> Value:
     return plan.rearranged(view, shape)
 
 
-def reduce(plan: Plan, x: Value, shape: Shape, how: str = "sum") -> Value:
-    """The "sum" or "max" over the axes that are 1 in `shape`. It is `x` if there are none."""
-    if x.shape[1:] != shape[1:] and shape != one_pixel(shape):
+def reduce(
+    plan: Plan, x: Value, shape: Shape, how: str = "sum", *, times: Value | None = None
+) -> Value:
+    """The "sum" or "max" over the axes that are 1 in `shape`, of `x` or of `x * times`.
+
+    It is `x` itself if there is nothing to do.
+    """
+    partly = x.shape[1:] != shape[1:] and shape != only_axis(shape, 0)
+    if times and (partly or x.shape == shape):
+        x, times = plan.pointwise("mul", x, times), None
+    if partly:
         x = _reduce_some_pixels(plan, x, (x.channels, *shape[1:]), how)
-    while x.shape[1:] != shape[1:]:  # first to one pixel for each band
-        bands = plan.value((x.channels, count_bands(x), *shape[2:]))
-        _add_reduction(plan, f"{how}_pixels", x, Window(bands, 0, 0, plan.lanes))
-        x = bands
-    if x.shape != shape:
-        y = plan.value(shape)
-        y.fills_lanes = True
-        _add_reduction(plan, f"{how}_channels", x, Window(y, 0, plan.lanes, 0))
-        x = y
+    while x.shape != shape:
+        if over_channels := x.shape[1:] == shape[1:]:
+            y, function, steps = plan.value(shape), f"{how}_channels", (plan.lanes, 0)
+        else:  # first to one pixel for each band
+            y = plan.value((x.channels, count_bands(x), *shape[2:]))
+            function, steps = f"{how}_pixels", (0, plan.lanes)
+        factors = x, times or expand(plan, constant(plan, 1, len(shape)), x.shape)
+        windows = [factor.window(plan.lanes) for factor in factors]
+        plan.add(Formula(function, windows, (), Window(y, 0, *steps), x))
+        x, times, y.fills_lanes = y, None, over_channels
     return x
-
-
-def _add_reduction(plan: Plan, function: str, x: Value, result: Window) -> None:
-    plan.add(Formula(function, [x.window(plan.lanes)], (), result, x))
 
 
 def _reduce_some_pixels(plan: Plan, x: Value, shape: Shape, how: str) -> Value:
@@ -99,10 +106,11 @@ def add_batch_sum(plan: Plan, node: Node, name: str, gradients: Value) -> None:
         padding = parameter.storage.shape[-1] - parameter.shape[order[-1]]
         view = filled_view(gradients, 0).padded(order[-1], 0, padding)
         gradients = reshape(plan, plan.rearranged(view.permuted(order)), (parameter.storage.size,))
-    plan.add(op := plan.kernels.BiasGradient(gradients), f"d{name}", can_wait=True)
-    plan.add_last(
-        plan.kernels.AddSums(op.sums, plan.gradient_of(parameter).reshape(1, -1)), f"d{name}"
-    )
+
+    def as_one_row(sums: Tensor, gradient: Array) -> Op:
+        return plan.kernels.AddSums(sums, gradient.reshape(1, -1))
+
+    plan.add_sums(plan.kernels.BiasGradient(gradients), parameter, f"d{name}", adder=as_one_row)
 
 
 def lower_constant(plan: Plan, node: Node) -> Value:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cnn.graph.node import Node
-from cnn.lower.broadcast import apply, constant, expand, one_pixel
+from cnn.lower.broadcast import apply, constant, expand, one_per_channel
 from cnn.lower.rearrange import with_gradients
 from cnn.plan.builder import Plan, Value
 
@@ -20,7 +20,7 @@ def lower_dropout(plan: Plan, node: Node, x: Value) -> Value:
     if per == "value":
         return with_gradients(plan, masked(x), (x, masked))
     one = constant(plan, 1, len(x.shape))
-    mask = masked(expand(plan, one, one_pixel(x.shape)) if per == "channel" else one)
+    mask = masked(expand(plan, one, one_per_channel(node)) if per == "channel" else one)
     y = apply(plan, "mul", x, mask)
     return with_gradients(plan, y, (x, lambda dy: apply(plan, "mul", dy, mask)))
 

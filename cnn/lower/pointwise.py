@@ -37,7 +37,7 @@ def _power(plan: Plan, x: Value, exponent: float) -> Value:
             return expand(plan, constant(plan, 1, len(x.shape)), x.shape)
         if root := {0.5: "sqrt", -0.5: "rsqrt"}.get(n):
             return plan.pointwise(root, x)
-        return plan.pointwise("pow", x, arguments=[n, {0: 1, 1: -1}.get(n % 2, math.nan)])
+        return plan.pointwise("pow", x, arguments=[n, {0.0: 1.0, 1.0: -1.0}.get(n % 2, math.nan)])
 
     def gradient(dy: Value) -> Value:
         scaled = plan.pointwise("scale_by", dy, arguments=[exponent])

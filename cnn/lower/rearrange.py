@@ -16,7 +16,7 @@ from cnn.graph.shapes import slice_range
 from cnn.plan.builder import Plan, Value
 from cnn.plan.rearranging import View, concatenated
 
-MOST_PARTS = 4  # a view with more is copied before it is rearranged again
+MOST_SOURCES = 4  # a view with more is copied before it is rearranged again
 
 
 def with_gradients(plan: Plan, y: Value, *rules: tuple[Value, Callable[[Value], Value]]) -> Value:
@@ -37,7 +37,9 @@ def with_gradients(plan: Plan, y: Value, *rules: tuple[Value, Callable[[Value], 
 def view_of(x: Value) -> View:
     """`x` as a view of what it came from."""
     view = x.source_view
-    return view if view and len(view.parts) <= MOST_PARTS else View.whole(x, x.shape)
+    if view and len({part.source for part in view.parts}) <= MOST_SOURCES:
+        return view
+    return View.whole(x.unpadded or x, x.shape)
 
 
 def filled_view(x: Value, fill: float | None) -> View:
@@ -48,10 +50,16 @@ def filled_view(x: Value, fill: float | None) -> View:
 
 def reshape(plan: Plan, x: Value, shape: Shape) -> Value:
     one_pixel = x.size == x.pitch, math.prod(shape[1:]) == 1
-    if one_pixel[0] == one_pixel[1] or (x.source_view and not x.source_view.parts[0].source.size):
-        for view in view_of(x), View.whole(x, x.shape):
-            if reshaped := view.reshaped(shape):
-                return plan.rearranged(reshaped, shape)
+    if one_pixel[1] and plan.is_narrow(x.shape) and x.source_view and not x.base:
+        rows = plan.by_rows(x.source_view)
+        views = [View.whole(rows, rows.shape).permuted((*range(1, len(x.shape)), 0))]
+    elif one_pixel[0] == one_pixel[1] or (one_pixel[0] and plan.is_narrow(shape)) or _is_shared(x):
+        views = [view_of(x), View.whole(x, x.shape)]
+    else:
+        views = []
+    for view in views:
+        if reshaped := view.reshaped(shape):
+            return plan.rearranged(reshaped, shape)
     if not any(one_pixel):  # the axes are cut across each other
         return reshape(plan, reshape(plan, x, (math.prod(shape),)), shape)
     y = plan.value(shape)
@@ -59,8 +67,12 @@ def reshape(plan: Plan, x: Value, shape: Shape) -> Value:
     return y
 
 
+def _is_shared(x: Value) -> bool:
+    return not view_of(x).parts[0].source.size
+
+
 def permute(plan: Plan, x: Value, axes: Sequence[int]) -> Value:
-    return plan.rearranged(view_of(x).permuted(axes))
+    return plan.permuted(x, view_of(x), axes)
 
 
 def inverse(axes: Sequence[int]) -> list[int]:
@@ -76,10 +88,13 @@ def _listed(places: range) -> Array:
 
 
 def cat(plan: Plan, parts: Sequence[Value], axis: int) -> Value:
-    most = (plan.kernels.MAX_SOURCES - 1) // MOST_PARTS
-    while sum(len(filled_view(x, None).parts) for x in parts) >= plan.kernels.MAX_SOURCES:
-        parts = [cat(plan, parts[i : i + most], axis) for i in range(0, len(parts), most)]
-    return plan.rearranged(concatenated([filled_view(x, None) for x in parts], axis))
+    views, most = [filled_view(x, None) for x in parts], plan.kernels.MAX_SOURCES - 1
+    if sum(len(view.parts) for view in views) > most:
+        views = [View.whole(x, x.shape) for x in parts]
+    if len(parts) > most:
+        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        return cat(plan, [cat(plan, half, axis) for half in halves], axis)
+    return plan.rearranged(concatenated(views, axis))
 
 
 def _reshape_and_back(plan: Plan, x: Value, shape: Shape) -> Value:
@@ -104,9 +119,7 @@ def lower_slice(plan: Plan, node: Node, x: Value) -> Value:
     axis, places = node.arguments["axis"], slice_range(node)
 
     def among_zeros(dy: Value) -> Value:
-        back = np.full(x.shape[axis], -1)
-        back[_listed(places)] = np.arange(len(places))
-        return plan.rearranged(filled_view(dy, 0).taken(axis, back))
+        return plan.rearranged(filled_view(dy, 0).summed(axis, _listed(places), x.shape[axis]))
 
     return with_gradients(plan, take(plan, x, axis, places), (x, among_zeros))
 

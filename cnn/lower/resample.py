@@ -9,43 +9,45 @@ from cnn.core.arrays import Array
 from cnn.graph.node import Node
 from cnn.lower.rearrange import filled_view, reshape, view_of, with_gradients
 from cnn.plan.builder import Plan, Value
+from cnn.plan.rearranging import View
 
 if TYPE_CHECKING:
     from cnn_ext.kernels import Kernels
 
+MOST_COPIES = 16  # of one value that a gather adds up; for more, `resample` is quicker
 NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 class Terms(NamedTuple):
-    """A sparse matrix: output `outputs[i]` of `count` has `weights[i]` of input `inputs[i]`."""
+    """A sparse matrix: output `outputs[i]` of `size` has `weights[i]` of input `inputs[i]`."""
 
     outputs: Array
     inputs: Array
     weights: Array
-    count: int
+    size: int
 
     @classmethod
     def copies(cls, places: Array) -> "Terms":
         return cls(np.arange(len(places)), places, np.ones(len(places)), len(places))
 
-    def transposed(self, count: int) -> "Terms":
-        return Terms(self.inputs, self.outputs, self.weights, count)
+    def transposed(self, size: int) -> "Terms":
+        return Terms(self.inputs, self.outputs, self.weights, size)
 
 
 def resample(plan: Plan, x: Value, axes: dict[int, Terms]) -> Value:
-    shape = tuple(axes[axis].count if axis in axes else n for axis, n in enumerate(x.shape))
+    shape = tuple(axes[axis].size if axis in axes else n for axis, n in enumerate(x.shape))
     if not axes:
         return reshape(plan, x, shape)
     if 0 in axes or len(shape) > 3:  # the kernel knows rows and columns, so make each the rows
         for axis, terms in axes.items():
             before, after = x.shape[:axis], x.shape[axis + 1 :]
-            rows = reshape(plan, x, (math.prod(before), x.shape[axis], math.prod(after)))
-            x = reshape(plan, resample(plan, rows, {1: terms}), (*before, terms.count, *after))
+            image = reshape(plan, x, (math.prod(before), x.shape[axis], math.prod(after)))
+            x = reshape(plan, resample(plan, image, {1: terms}), (*before, terms.size, *after))
         return x
 
     def blend(terms: Terms) -> "Kernels.Blend":
         order = np.argsort(terms.outputs, kind="stable")
-        starts = np.searchsorted(terms.outputs[order], np.arange(terms.count + 1))
+        starts = np.searchsorted(terms.outputs[order], np.arange(terms.size + 1))
         inputs, weights = terms.inputs[order].astype(np.intp), terms.weights[order]
         return plan.kernels.Blend(starts, inputs, weights.astype(plan.dtype))
 
@@ -64,8 +66,19 @@ def _repeat(plan: Plan, x: Value, axes: dict[int, Array]) -> Value:
     view = view_of(x)
     for axis, places in axes.items():
         view = view.taken(axis, places)
-    terms = {axis: Terms.copies(places) for axis, places in axes.items()}
-    return _with_transpose(plan, x, plan.rearranged(view, x.shape and view.shape), terms)
+    y = plan.rearranged(view, x.shape and view.shape)
+    if math.prod(np.bincount(places).max() for places in axes.values()) > MOST_COPIES:
+        return _with_transpose(plan, x, y, {axis: Terms.copies(axes[axis]) for axis in axes})
+
+    def add_copies(dy: Value) -> Value:
+        total = filled_view(dy, 0)
+        if len(total.parts) > 1:
+            total = View.whole(dy, dy.shape)
+        for axis, places in axes.items():
+            total = total.summed(axis, places, x.shape[axis])
+        return plan.rearranged(total, x.shape)
+
+    return with_gradients(plan, y, (x, add_copies))
 
 
 def lower_pad(plan: Plan, node: Node, x: Value) -> Value:

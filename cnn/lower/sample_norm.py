@@ -5,14 +5,14 @@ from functools import partial
 
 from cnn.core.arrays import Array
 from cnn.graph.node import Node
-from cnn.lower.broadcast import add_batch_sum, apply, expand, per_channel, reduce
+from cnn.lower.broadcast import add_batch_sum, apply, expand, one_per_channel, reduce, shared
 from cnn.lower.rearrange import reshape
 from cnn.plan.builder import Plan, Value
 
 
-def _gamma_and_beta(plan: Plan, node: Node, x: Value) -> tuple[Array, Array]:
+def _gamma_and_beta(plan: Plan, node: Node, channels: int) -> tuple[Array, Array]:
     gamma, beta = (node.weights.get(name) for name in ("weight", "bias"))
-    ones, zeros = plan.zeros(2, x.pitch)
+    ones, zeros = plan.zeros(2, -(-channels // plan.lanes) * plan.lanes)
     ones[:] = 1
     return gamma.storage if gamma else ones, beta.storage if beta else zeros
 
@@ -22,7 +22,7 @@ def _learning(plan: Plan, node: Node) -> list[str]:
 
 
 def lower_layer_norm(plan: Plan, node: Node, x: Value) -> Value:
-    (gamma, beta), eps = _gamma_and_beta(plan, node, x), node.arguments["eps"]
+    (gamma, beta), eps = _gamma_and_beta(plan, node, x.channels), node.arguments["eps"]
     y = plan.value(x.shape, x.needs_gradient or bool(_learning(plan, node)))
     plan.add(plan.kernels.LayerNormForward(x, y, gamma, beta, eps))
 
@@ -31,8 +31,7 @@ def lower_layer_norm(plan: Plan, node: Node, x: Value) -> Value:
         plan.add(op := plan.kernels.LayerNormBackward(x, dy, dx, gamma, eps), "dx")
         plan.send(x, dx)
         if plan.learns(node.weights.get("weight")):
-            gradient = plan.gradient_of(node.weights["weight"])[None]
-            plan.add_last(plan.kernels.AddSums(op.sums, gradient), "dweight")
+            plan.add_total(op, node.weights["weight"], "dweight")
         if plan.learns(node.weights.get("bias")):
             plan.add_sums(plan.kernels.BiasGradient(dy), node.weights["bias"], "dbias")
 
@@ -46,37 +45,41 @@ def lower_group_norm(plan: Plan, node: Node, x: Value) -> Value:
     y = gamma r d + beta          dx = r (g - mean(g) - d r² mean(g d))
     """
     f, groups = partial(apply, plan), node.arguments["groups"]
-    gamma, beta = (per_channel(plan, row, x) for row in _gamma_and_beta(plan, node, x))
+    shape = one_per_channel(node)
+    channels = math.prod(shape)
+    gamma, beta = (
+        shared(plan, row, row[:channels].reshape(shape))
+        for row in _gamma_and_beta(plan, node, channels)
+    )
 
-    def over_pixels(value: Value) -> Value:
-        return reduce(plan, value, gamma.shape)
+    over_pixels = partial(reduce, plan, shape=shape)
 
     def mean(sums: Value) -> Value:
         """Each channel gets its group's, from the sums over each channel's pixels."""
-        if groups < x.channels:
-            grouped = reshape(plan, sums, (groups, x.channels // groups))
+        if groups < channels:
+            grouped = reshape(plan, sums, (groups, channels // groups))
             totals = expand(plan, reduce(plan, grouped, (groups, 1)), grouped.shape)
             sums = reshape(plan, totals, sums.shape)
         return f("mul", sums, groups / math.prod(x.shape))
 
     centre = mean(over_pixels(x))
-    deviation = partial(f, "sub", x, centre)  # made again at each use, and so never stored
-    variance = mean(over_pixels(f("mul", *[deviation()] * 2)))
-    r = f("rsqrt", f("add", variance, node.arguments["eps"]))
+    d = f("sub", x, centre)
+    r = f("rsqrt", f("add", mean(over_pixels(d, times=d)), node.arguments["eps"]))
     scale = f("mul", r, gamma)
-    y = f("add", f("mul", deviation(), scale), beta)
+    y = f("fma", f("sub", x, centre), scale, beta)  # made again at each use, d is never stored
     y.needs_gradient = x.needs_gradient or bool(_learning(plan, node))
 
     def add_backward(dy: Value) -> None:
         dbeta = over_pixels(dy)
-        dgamma = f("mul", over_pixels(f("mul", dy, deviation())), r)
+        dgamma = f("mul", over_pixels(dy, times=f("sub", x, centre)), r)
         for name in _learning(plan, node):
-            add_batch_sum(plan, node, name, dgamma if name == "weight" else dbeta)
+            of_samples = reshape(plan, dgamma if name == "weight" else dbeta, (channels,))
+            add_batch_sum(plan, node, name, of_samples)
         if x.needs_gradient:
-            shift = f("mul", mean(f("mul", dbeta, gamma)), r)
-            slope = f("mul", f("mul", mean(f("mul", dgamma, gamma)), r), r)
-            correction = f("add", f("mul", deviation(), slope), shift)
-            plan.send(x, f("sub", f("mul", dy, scale), correction))
+            minus_r = f("neg", r)
+            shift = f("mul", mean(f("mul", dbeta, gamma)), minus_r)
+            slope = f("mul", f("mul", mean(f("mul", dgamma, gamma)), r), minus_r)
+            plan.send(x, f("fma", dy, scale, f("fma", f("sub", x, centre), slope, shift)))
 
     plan.on_backward(y, add_backward)
     return y

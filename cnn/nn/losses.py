@@ -192,7 +192,7 @@ def _as_labels(labels: Array, shape: Shape) -> Array:
         raise TypeError(f"labels must be class indices of an integer type, not {labels.dtype}")
     if labels.shape != shape:
         raise ValueError(f"{shape[0]} samples need labels of shape {shape}, not {labels.shape}")
-    return np.require(labels, np.int64, "CA") if labels.ndim > 1 else labels.astype(np.int64)
+    return np.require(labels, np.int64, ["C", "A"]) if labels.ndim > 1 else labels.astype(np.int64)
 
 
 class CrossEntropyLoss(ClassLoss):

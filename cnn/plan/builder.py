@@ -1,9 +1,10 @@
 """The list of operations for one batch shape, which lowering adds to."""
 
-import math
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,42 +16,25 @@ from cnn.plan import memory
 from cnn.plan.formulas import Formula
 from cnn.plan.fusion import Copy, Fusion
 from cnn.plan.packing import Packing, packings
-from cnn.plan.rearranging import View, Window
+from cnn.plan.rearranging import View
 from cnn.plan.schedule import Step, schedule
-from cnn_ext.engine import MAX_PIECES, Op, Program, PythonOp, Tensor
+from cnn.plan.value import Value as Value
+from cnn_ext.engine import MAX_PIECES, Op, Program, PythonOp
+
+if TYPE_CHECKING:
+    from cnn_ext.kernels import Kernels
 
 REMAKE_FROM_VALUES = 2**18  # a smaller tensor stays in cache anyway
 REMAKE_FROM_SAMPLES = 16  # with fewer, operations are not chained, and it leaves the cache anyway
+NARROW_CHANNELS = 3  # a gather has a load for each
 
 T = TypeVar("T")
-
-
-class Value(Tensor):
-    """A batch on its way through a plan. `shape` is that of one sample, channels first."""
-
-    def __init__(self, batch: int, shape: Shape, lanes: int, needs_gradient: bool) -> None:
-        channels, height, *rest = (*shape, 1, 1)
-        super().__init__(batch, channels, height, math.prod(rest), -(-channels // lanes) * lanes)
-        self.shape, self.needs_gradient = shape, needs_gradient
-        self.source_view: View | None = None  # if it only rearranges other values
-        self.base: Tensor | None = None  # if it even lies as one of them does, in the same memory
-        self.fills_lanes = False  # its one channel is in every lane
-
-    def window(self, lanes: int) -> Window:
-        """Where a pointwise pass reads it: in its source, if that can be done."""
-        return (self.source_view and self.source_view.window(lanes)) or Window.whole(self, lanes)
-
-    def view(self, samples: int, dtype: np.dtype[Any]) -> Array:
-        """The first `samples` as an NCHW array, for Python code between two stages."""
-        flat = np.frombuffer(self.memory, dtype, samples * self.size)
-        pixels = flat.reshape(samples, -1, self.pitch)[..., : self.channels]
-        return pixels.swapaxes(1, 2).reshape(samples, *self.shape)
 
 
 class Plan:
     """Operators add their forward operations, and record a rule that adds the backward ones."""
 
-    def __init__(self, kernels: Any, dtype: np.dtype[Any], batch: int, training: bool) -> None:
+    def __init__(self, kernels: Kernels, dtype: np.dtype[Any], batch: int, training: bool) -> None:
         self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
         self.lanes: int = kernels.lanes
         self.precision = "float32"  # or "bfloat16" or "auto", for the operands of products
@@ -99,6 +83,11 @@ class Plan:
     ) -> None:
         """Adds `op`, whose partial sums `adder` adds up to the gradient of `parameter`."""
         self.add(op, what, flops, can_wait=True)
+        self.add_total(op, parameter, what, adder)
+
+    def add_total(self, op: Op, parameter: Parameter, what: str, adder: Any = None) -> None:
+        """Makes the partial sums of `op`, which is in the plan, the gradient of `parameter`."""
+        assert op.sums
         gradient = self.gradient_of(parameter)
         rows = gradient.reshape(-1, gradient.shape[-1])
         self.add_last((adder or self.kernels.AddSums)(op.sums, rows), what)
@@ -135,22 +124,62 @@ class Plan:
 
     def read(self, value: Value, port: int, shape: Shape | None = None) -> Value:
         """`shape` is that of a sample at the port, if `value` is such a sample flattened."""
-        self._transfer(value, port, shape, outward=False)
+        self.name = "copy in"
+        self.add(Copy(self.transfer(value, port, shape), value))
+        if shape in (None, value.shape):
+            value.port = port
+            if self._pads_vectors(value):
+                value.unpadded = self.read(self.value(value.shape, padded=False), port)
         return value
 
     def write(self, value: Value, port: int, shape: Shape | None = None) -> None:
-        self._transfer(value, port, shape, outward=True)
+        """Where `value` is a view, it is not first laid out as the kernels would want it."""
+        axes: Sequence[int] = ()
+        self.name = "copy out"
+        if shape in (None, value.shape) and (view := value.source_view) and not value.base:
+            shape, (before, order) = None, value.permuted_from or (value, ())
+            if not before.source_view:
+                value, axes = before, np.argsort(order).tolist()
+            elif self.is_narrow(value.shape):
+                value, axes = self.by_rows(view), (len(value.shape) - 1, 0, 1)
+            elif self._pads_vectors(value):
+                value = self._copied(view)
+        self.add(self.transfer(value, port, shape, axes[: len(value.shape)], outward=True))
 
-    def _transfer(self, value: Value, port: int, shape: Shape | None, *, outward: bool) -> None:
-        image = value if shape is None or shape == value.shape else self.value(shape)
-        self.name = "copy out" if outward else "copy in"
-        self.add(self.kernels.Transfer(value, image, port, outward))
+    def transfer(
+        self,
+        value: Value,
+        port: int,
+        shape: Shape | None = None,
+        axes: Sequence[int] = (),
+        *,
+        outward: bool = False,
+    ) -> Op:
+        """`value` is the array at `port` with its first axes in the order of `axes`."""
+        image = value if shape in (None, value.shape) else self.value(shape)
         self._transferred.append(value)
+        return self.kernels.Transfer(value, image, port, outward, (*axes, *range(len(axes), 3)))
+
+    def _pads_vectors(self, value: Value) -> bool:
+        return self.lanes < value.channels < value.pitch
+
+    def is_narrow(self, shape: Shape) -> bool:
+        """Whether most lanes of such a sample are idle, though its rows would fill them."""
+        return len(shape) in (2, 3) and shape[0] <= NARROW_CHANNELS and shape[-1] >= self.lanes
+
+    def by_rows(self, view: View) -> Value:
+        """A copy with the last axis in the lanes and no padding, which so lies in CHW order."""
+        last = len(view.shape) - 1
+        return self._copied(view.permuted((last, *range(last))))
+
+    def _copied(self, view: View) -> Value:
+        self.add(Copy(view, y := self.value(view.shape, padded=False)))
+        return y
 
     def pointwise(
         self, function: str, *operands: Value, arguments: Sequence[float] = (), what: str = ""
     ) -> Value:
-        """A function of one or two values of one shape. `compile` joins neighbours."""
+        """A function of up to three values of one shape. `compile` joins neighbours."""
         y, windows = self.value(operands[0].shape), [x.window(self.lanes) for x in operands]
         self.add(Formula(function, windows, arguments, y.window(self.lanes), y), what)
         return y
@@ -163,6 +192,19 @@ class Plan:
             y.base = window.source
         else:
             self.add(Copy(view, y))
+        return y
+
+    def permuted(self, x: Value, view: View, axes: Sequence[int]) -> Value:
+        """`x`, whose view is `view`. A caller's array is read or written in the new order."""
+        if len(axes) > 3 or not axes or axes[0] == 0:
+            return self.rearranged(view.permuted(axes), tuple(x.shape[a] for a in axes))
+        if x.port is None:
+            y = self.rearranged(view.permuted(axes))
+        else:
+            y = self.value(tuple(x.shape[axis] for axis in axes))
+            y.source_view = view.permuted(axes)
+            self.add(Copy(self.transfer(y, x.port, None, axes), y))
+        y.permuted_from = x, axes
         return y
 
     def on_backward(self, y: Value, rule: Callable[[Value], None], *, relu: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -67,12 +68,13 @@ def pointwise(
     lanes, like = kernels.lanes, formulas[0].like
     last_reader = {o.source: formula for formula in formulas for o in formula.operands}
     slots: dict[Tensor, int] = {}  # of the temporaries that are alive
-    operands, places, slot_count, flat = [], [], 0, True
+    operands: list[Tensor | None] = []
+    places, slot_count, flat = [], 0, True
     for formula in formulas:
         if formula.result.source in temporaries:
             slots[formula.result.source] = min(set(range(len(slots) + 1)) - set(slots.values()))
             slot_count = max(slot_count, len(slots))
-        for window in formula.operands[0], formula.operands[-1], formula.result:
+        for window in *islice(cycle(formula.operands), 3), formula.result:
             source, offset, down, across = window
             if source in slots:
                 operands.append(None)
@@ -104,5 +106,6 @@ def pointwise(
         slot_count,
         sum(15 if name in SLOW else 2 for name in names),
     )
-    op.label = " + ".join(dict.fromkeys(formula.label for formula in formulas))
+    first, *others = dict.fromkeys(formula.label for formula in formulas)
+    op.label = " + ".join([first, *(others if len(others) < 2 else [f"{len(others)} more"])])
     return op

@@ -17,6 +17,7 @@ from cnn.plan.formulas import Formula, pointwise
 from cnn.plan.gathering import gather
 from cnn.plan.rearranging import NOWHERE, Part, View, Window, owner
 from cnn.plan.schedule import Step
+from cnn.plan.value import Value
 from cnn_ext.engine import Op, Tensor
 
 if TYPE_CHECKING:
@@ -24,10 +25,10 @@ if TYPE_CHECKING:
 
 
 class Copy(Op):
-    """Stands in a plan's steps until it is known whether anything needs `view` in memory."""
+    """Stands in a plan's steps until it is known whether anything needs `result` in memory."""
 
-    def __init__(self, view: View, result: Tensor) -> None:
-        self.view, self.result = view, result
+    def __init__(self, how: View | Op, result: Value) -> None:
+        self.how, self.result = how, result
 
 
 @dataclass(eq=False)
@@ -35,7 +36,6 @@ class Pass:
     """A step that is ready, or else formulas that will run together where the last one stood."""
 
     section: int
-    distance: int  # from the end of the plan
     step: Step | None = None
     formulas: list[Formula] = field(default_factory=list)
 
@@ -74,7 +74,7 @@ class Fusion:
         return sections
 
     def _start(self, section: int, step: Step | None = None) -> Pass:
-        self._passes.append(Pass(section, len(self._passes), step))
+        self._passes.append(Pass(section, step))
         return self._passes[-1]
 
     def _add_step(self, section: int, step: Step) -> None:
@@ -111,11 +111,18 @@ class Fusion:
         """A concatenation's parts that formulas compute are written straight into it."""
         if not self._readers[copy.result]:
             return
-        lanes, target = self.kernels.lanes, copy.result
-        wanted, parts, direct = np.ones(target.pitch // lanes, bool), [], []
-        for part in copy.view.parts:
-            if part.source in self._computed and (
-                formula := _written_in_place(part, target, lanes)
+        if isinstance(copy.how, Op):
+            copy.how.label = copy.label
+            self._add_step(section, Step([copy.how]))
+            return
+        lanes, target, fill = self.kernels.lanes, copy.result, copy.how.fill
+        wanted, parts, direct = np.ones(-(-target.pitch // lanes), bool), [], []
+        apart = fill != 0 or len(copy.how.parts) == 1  # else they might add up
+        for part in copy.how.parts:
+            if (
+                apart
+                and part.source in self._computed
+                and (formula := _written_in_place(part, target, lanes))
             ):
                 first = formula.result.offset // lanes
                 wanted[first : first + part.source.pitch // lanes] = False
@@ -124,17 +131,31 @@ class Fusion:
             else:
                 parts.append(part)
         if wanted.any():
-            view = View(tuple(parts), copy.view.fill)
-            op = gather(self.kernels, self.dtype.itemsize, view, target, wanted, self.pinned)
-            op.label = copy.label
+            view = View(tuple(parts), fill)
+            then = None if direct else self._take_batch_norm(section, target)
+            op = gather(self.kernels, self.dtype.itemsize, view, target, wanted, self.pinned, then)
+            op.label = f"{copy.label} + {then.label}" if then else copy.label
             self._add_step(section, Step([op]))
         for formula in reversed(direct):
             self._add_formula(section, formula)
+
+    def _take_batch_norm(self, section: int, x: Value) -> Kernels.NormForward | None:
+        """The next step, if it is a batch norm that alone reads `x`. It will work in place."""
+        one = self._passes[-1]
+        if one.section != section or not one.step or self._readers[x] != {one}:
+            return None
+        op, *_ = one.step.ops
+        if not isinstance(op, self.kernels.NormForward) or op.tensors[:-1] != (x,):
+            return None
+        x.base, one.step = op.tensors[1], Step([])
+        return op
 
 
 def _written_in_place(part: Part, target: Tensor, lanes: int) -> Formula | None:
     """A copy of `part`, if that is a whole tensor which has some of the vectors to itself."""
     source, (channels, *pixels) = part
+    if target.pitch % lanes:
+        return None
     held = np.flatnonzero(channels > NOWHERE)
     first, stop = (int(held[0]), int(held[-1]) + 1) if len(held) else (0, 0)
     if (

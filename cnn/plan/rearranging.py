@@ -61,7 +61,10 @@ class Window(NamedTuple):
 
 
 class View(NamedTuple):
-    """A sample made of parts that do not overlap. A shape of () counts as (1,)."""
+    """A sample made of parts. They overlap only if `fill` is 0, and then add up.
+
+    A shape of () counts as (1,).
+    """
 
     parts: tuple[Part, ...]
     fill: float | None = None  # for what no part holds
@@ -92,6 +95,17 @@ class View(NamedTuple):
         ]
         return View(tuple([part for part in parts if not part.is_empty] or parts[:1]), self.fill)
 
+    def summed(self, axis: int, places: Array, size: int) -> "View":
+        """The transpose of `taken`, for a `fill` of 0: each value is added at its place."""
+        parts: list[Part] = []
+        left = np.arange(len(places))
+        while len(left):  # the first value for each place, then the second...
+            found, first = np.unique(places[left], return_index=True)
+            back = np.full(size, -1)
+            back[found], left = left[first], np.delete(left, first)
+            parts += self.taken(axis, back).parts
+        return View(tuple(parts), 0.0)
+
     def padded(self, axis: int, before: int, after: int) -> "View":
         places = np.full(before + self.shape[axis] + after, -1)
         places[before : len(places) - after] = np.arange(self.shape[axis])
@@ -110,7 +124,7 @@ class View(NamedTuple):
         return View(tuple(parts), self.fill)
 
     def plus(self, other: "View") -> "View | None":
-        """Their sum, if each is zero wherever the other has a part."""
+        """Their sum, if it needs no arithmetic: each is zero wherever the other has a part."""
         if not self.fill == other.fill == 0 or self.shape != other.shape:
             return None
         if any(a.overlaps(b) for a, b in product(self.parts, other.parts)):

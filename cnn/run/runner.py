@@ -14,7 +14,7 @@ from cnn.core.runtime import clock
 from cnn.graph.node import Graph
 from cnn.plan.cache import PlanCache
 from cnn.run.sessions import Inference, Training, largest_inference_batch
-from cnn.run.views import View, view_for
+from cnn.run.views import LARGE_RESULT, View, empty_beside, view_for
 
 MAX_SHAPES = 32  # of graphs, and of inference plans
 SPARE_INFERENCE_BYTES = 128 << 20  # of the plans that are kept beside the newest
@@ -66,7 +66,7 @@ class Runner:
         self._training: PlanCache[Training] = PlanCache()
         self._pending: Pending | None = None
         self._packings: object = None  # of the newest plan: they outlive it until the next is made
-        self._shortcuts: dict[Hashable, tuple[list[Inference], Shape]] = {}
+        self._shortcuts: dict[Hashable, tuple[list[Inference], Shape, View | None]] = {}
         self._structure = clock.structure
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -86,15 +86,17 @@ class Runner:
             (x,) = inputs
             if type(x) is not np.ndarray or self._structure != clock.structure:
                 raise LookupError
-            idle, shape = self._shortcuts[x.shape, x.dtype, x.flags.aligned]
+            idle, shape, view = self._shortcuts[x.shape, x.dtype, x.flags.num]
             session = idle.pop()
         except (LookupError, ValueError):
             pass
         else:
             if session.checked != clock.weights:
                 session.refresh()
-            y = np.empty(shape, FLOAT32)
-            session.program.run(shape[0], x, y)
+            if view is None:
+                session.program.run(shape[0], x, y := np.empty(shape, FLOAT32))
+            else:
+                session.program.run(shape[0], view.of(x), view.of(y := empty_beside(x, shape)))
             idle.append(session)
             return y
         return self._infer_anything(layer, as_batches(inputs))
@@ -102,14 +104,14 @@ class Runner:
     def _infer_anything(self, layer: Traceable, batches: list[Array]) -> Any:
         traced, count = self._traced(layer, batches, False), len(batches[0])
         graph = traced.graph
-        results = [np.empty(check_size((count, *y.shape)), FLOAT32) for y in graph.outputs]
+        results = [empty_beside(batches[0], check_size((count, *y.shape))) for y in graph.outputs]
         if not count:
             return _packed(results, graph.several)
         view = view_for(graph, batches[0])
         x, *others = inputs = [view.of(batch) for batch in batches]
         # Capacities go up in powers of four, so that any mix of batch sizes needs few plans.
         capacity = min(4 ** (((count - 1).bit_length() + 1) // 2), traced.largest_batch)
-        key = capacity, type(view), *(batch.shape[1:] for batch in batches)
+        key = capacity, view.key, *(batch.shape[1:] for batch in batches)
         with runtime.lock:
             if self._structure != clock.structure:
                 self._shortcuts.clear()
@@ -121,17 +123,19 @@ class Runner:
                 session = Inference(view.graph(graph, x), capacity)
                 self._packings = session.packings
         session.refresh()
-        shapes = session.output_shapes
-        arrays = [*inputs, *(y.reshape(count, *s) for y, s in zip(results, shapes, strict=True))]
+        arrays = [*inputs, *map(view.of, results)]
         for start in range(0, count, capacity):
             ports = [as_port(array[start : start + capacity], FLOAT32) for array in arrays]
             session.program.run(len(ports[0]), *ports)
         idle.append(session)
-        plain = x is batches[0] and not others and not graph.several and count <= capacity
-        if plain and x.dtype in (FLOAT32, np.uint8) and max(x.ndim, results[0].ndim) <= 4:
+        given, y = batches[0], results[0]
+        plain = not others and not graph.several and count <= capacity and given.flags.aligned
+        if plain and x.dtype in (FLOAT32, np.uint8) and max(x.ndim, arrays[-1].ndim) <= 4:
             if len(self._shortcuts) >= MAX_SHORTCUTS:
                 self._shortcuts.clear()
-            self._shortcuts[x.shape, x.dtype, True] = idle, results[0].shape
+            direct = x is given and y.size < LARGE_RESULT
+            seen = given.shape, given.dtype, given.flags.num
+            self._shortcuts[seen] = idle, y.shape, None if direct else view
         return _packed(results, graph.several)
 
     def _new_sessions(self) -> Sessions:
@@ -148,7 +152,7 @@ class Runner:
             view = view_for(graph, batches[0])
             x, *_ = viewed = [view.of(batch) for batch in batches]
             session = self._training.get(
-                (type(view), *(batch.shape for batch in batches)),
+                (view.key, *(batch.shape for batch in batches)),
                 lambda: Training(view.graph(graph, x), len(x), planar=view.planar),
             )
             results = list(map(view.restore, session.forward(viewed), shapes))

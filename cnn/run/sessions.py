@@ -18,7 +18,7 @@ from cnn.lower import lower
 from cnn.plan import packing
 from cnn.plan.builder import Plan, Value
 from cnn.plan.schedule import Step
-from cnn.run.views import empty_channels_last, is_channels_last, lone_node
+from cnn.run.views import empty_beside, is_channels_last, lone_node
 from cnn_ext.engine import MAX_PORTS
 
 FEW_CHANNELS = 8  # a convolution splats its input's channels one by one, so these need no padding
@@ -163,7 +163,7 @@ class Training:
         # Channels-last in, channels-last out, as in PyTorch: neither needs transposing.
         last, dtype = is_channels_last(sources[0]), self.dtype
         results = [
-            (empty_channels_last if last and len(shape) == 4 else np.empty)(shape, dtype)
+            empty_beside(sources[0], shape, dtype, channels_last=last and len(shape) == 4)
             for shape in shapes
         ]
         ports = [as_port(array, dtype) for array in (*sources, *results)]

@@ -3,30 +3,55 @@
 import math
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from cnn.core.arguments import Shape
-from cnn.core.arrays import Array
-from cnn.graph.node import Graph, Node
+from cnn.core.arrays import CACHE_LINE, FLOAT32, Array
+from cnn.graph.node import Graph, Node, in_order
 from cnn.graph.shapes import POOLS, UNARY, shape_of
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
-SMALLEST_PLANE = 16  # pixels: planes.pyx needs a whole vector of them
+FULL_LANES = 16  # of the widest vector
+FEW_CHANNELS = 4
+PAGE, LARGE_RESULT = 4096, 1 << 17  # bytes; values
+MOVES = ("reshape", "permute", "slice", "pad")
 
 
 def is_channels_last(array: Array) -> bool:
     return array.ndim == 4 and array.strides[1] < array.strides[3]
 
 
-def empty_channels_last(shape: Shape, dtype: np.dtype[np.generic]) -> Array:
-    return np.empty([shape[axis] for axis in CHANNELS_LAST], dtype).transpose(CHANNELS_FIRST)
+def empty_beside(
+    x: Array, shape: Shape, dtype: np.dtype[Any] = FLOAT32, *, channels_last: bool = False
+) -> Array:
+    """Room for a result. A large one starts on a cache line, half a page out of step with `x`:
+    a store that lies just ahead of the next load, modulo a page, stalls it.
+    """
+    if channels_last:
+        return empty_beside(x, tuple(shape[a] for a in CHANNELS_LAST), dtype).transpose(
+            CHANNELS_FIRST
+        )
+    if (size := math.prod(shape)) < LARGE_RESULT:
+        return np.empty(shape, dtype)
+    memory = np.empty(size * dtype.itemsize + PAGE, np.uint8)
+    start = (x.ctypes.data // CACHE_LINE * CACHE_LINE + PAGE // 2 - memory.ctypes.data) % PAGE
+    return np.ndarray(shape, dtype, memory, start)
 
 
 class View:
     """The batch as it is."""
 
     planar = False
+    order: Shape = ()
+    merged = 0
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Views with equal keys can share a plan."""
+        return type(self), self.order, self.merged
 
     def of(self, array: Array) -> Array:
         return array
@@ -41,7 +66,7 @@ class View:
         source = Node("input", shape=x.shape[1:])
         node = replace(graph.nodes[1], inputs=(source,))
         node.shape = shape_of(node)
-        return replace(graph, inputs=[source], nodes=[source, node], outputs=[node])
+        return _with_ends(graph, source, node)
 
 
 class Rows(View):
@@ -75,7 +100,7 @@ class ChannelsFirst(View):
     def restore(self, result: Array, shape: Shape) -> Array:
         if not self.channels_last:
             return result.reshape(shape)
-        restored, planes = empty_channels_last(shape, result.dtype), result.reshape(shape)
+        restored, planes = empty_beside(result, shape, channels_last=True), result.reshape(shape)
         for channel in range(shape[1]):  # in one assignment, the inner loop would be over these few
             restored[:, channel] = planes[:, channel]
         return restored
@@ -98,22 +123,135 @@ class Planes(ChannelsFirst):
         return array.reshape(len(array), 1, array.shape[1], -1)
 
 
+class Lines(View):
+    """The end of memory's axes as the lanes, so that a rearrangement is one copy and no more.
+
+    `order` has a sample's axes from the outermost in, and the last `merged` of them are a line.
+    """
+
+    def __init__(self, order: Shape, merged: int) -> None:
+        self.order, self.merged = order, merged
+        self._there = (0, *(axis + 1 for axis in order))
+        self._back = tuple(map(self._there.index, range(len(self._there))))
+
+    def lines(self, shape: Shape) -> tuple[Shape, Shape]:
+        """A sample's sizes in that order, and as (1, lines, length)."""
+        stored = tuple(shape[axis] for axis in self.order)
+        return stored, (1, math.prod(stored[: -self.merged]), math.prod(stored[-self.merged :]))
+
+    def of(self, array: Array) -> Array:
+        stored = array.transpose(self._there)
+        lines = stored.reshape(len(array), 1, -1, math.prod(stored.shape[-self.merged :]))
+        return lines.transpose(CHANNELS_FIRST)
+
+    def restore(self, result: Array, shape: Shape) -> Array:
+        stored = result.transpose(CHANNELS_LAST).reshape([shape[axis] for axis in self._there])
+        return stored.transpose(self._back)
+
+    def graph(self, graph: Graph, x: Array) -> Graph:
+        source, (last,) = Node("input", shape=x.shape[1:]), graph.outputs
+        stored = _make("permute", source, axes=(1, 2, 0))
+        stored = _make("reshape", stored, shape=self.lines(graph.inputs[0].shape)[0])
+        result = _make("permute", stored, axes=tuple(np.argsort(self.order).tolist()))
+        for node in graph.nodes[1:]:
+            result = replace(node, inputs=(result,))
+        result = _make("permute", result, axes=self.order)
+        result = _make("reshape", result, shape=self.lines(last.shape)[1])
+        return _with_ends(graph, source, _make("permute", result, axes=(2, 0, 1)))
+
+
+class PixelLanes(Lines):
+    """A channel's pixels as the lanes, and its place among the channels as the last axis."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(tuple(range(rank)), rank - 1)
+
+    def graph(self, graph: Graph, x: Array) -> Graph:
+        source, node = Node("input", shape=x.shape[1:]), graph.nodes[-1]
+        if node.op == "prelu":
+            slopes = _make("reshape", node.inputs[1], shape=(1, 1, -1))
+            result = _make("prelu", source, slopes)
+        else:
+            arguments = node.arguments | {"channel_axis": 2}
+            result = replace(node, inputs=(source,), arguments=arguments, shape=source.shape)
+        return _with_ends(graph, source, result)
+
+
+def _make(op: str, *inputs: Node, **arguments: Any) -> Node:
+    node = Node(op, inputs, arguments)
+    node.shape = shape_of(node)
+    return node
+
+
+def _with_ends(graph: Graph, source: Node, result: Node) -> Graph:
+    return replace(graph, inputs=[source], nodes=in_order([source, result]), outputs=[result])
+
+
+def _rearranges(graph: Graph) -> bool:
+    """Whether it is a chain that only moves the values of one input, and keeps their rank."""
+    return (
+        len(graph.nodes) > 1
+        and graph.outputs == graph.nodes[-1:]
+        and len(graph.outputs[0].shape) == len(graph.inputs[0].shape)
+        and all(
+            node.inputs == (before,)
+            and (node.op in MOVES or node.arguments.get("mode", "").startswith("nearest"))
+            for before, node in pairwise(graph.nodes)
+        )
+    )
+
+
+def _by_channel(graph: Graph, by_planes: bool) -> bool:
+    """Whether it is one operator that is quicker with `PixelLanes`."""
+    source, others, node = graph.nodes[0], graph.nodes[1:-1], graph.nodes[-1]
+    if graph.outputs != [node] or node.inputs[:1] != (source,) or node.shape != source.shape:
+        return False
+    if node.op == "prelu":
+        weights = all(
+            other.op in ("weight", "reshape") and source not in other.inputs for other in others
+        )
+        return by_planes and weights and math.prod(node.inputs[1].shape[1:]) == 1
+    few = "softmax" in node.op and node.arguments["axis"] == 0 and node.shape[0] <= FULL_LANES
+    per_channel = node.op == "group_norm" or node.arguments.get("per") == "channel"
+    return not others and (few or (by_planes and per_channel))
+
+
 def lone_node(graph: Graph) -> Node | None:
     """The graph's operator, if it has only one."""
     alone = len(graph.inputs) == 1 and len(graph.nodes) == 2 and graph.outputs == graph.nodes[1:]
     return graph.nodes[1] if alone and len(graph.nodes[1].inputs) == 1 else None
 
 
+def _lines_for(graph: Graph, x: Array) -> View | None:
+    rank, before, after = x.ndim - 1, x.shape[1:], graph.outputs[0].shape
+    by_planes = x.strides[1] >= x.strides[-1] or before[0] <= FEW_CHANNELS
+    if _by_channel(graph, by_planes) and math.prod(before[1:]) >= FULL_LANES:
+        return PixelLanes(rank)
+    if not _rearranges(graph):
+        return None
+    if graph.training and is_channels_last(x) and min(before[0], after[0]) < FULL_LANES:
+        view = Lines((1, 2, 0), 2)
+    elif by_planes:
+        view = Lines(tuple(range(rank)), rank - 1 if before[1:] == after[1:] else 1)
+    else:
+        return None
+    lengths = (view.lines(shape)[1][-1] for shape in (before, after))
+    return view if min(lengths) >= FULL_LANES else None
+
+
 def view_for(graph: Graph, x: Array) -> View:
     op = node.op if (node := lone_node(graph)) else ""
     if op in UNARY and x.ndim > 2 and x.flags.c_contiguous:
         return Rows()
+    if x.ndim in (3, 4) and (view := _lines_for(graph, x)):
+        return view
     if not graph.training:
         return View()
     if op in UNARY and is_channels_last(x):
         return ChannelsLastRows()
-    if op == "batch_norm" and math.prod(x.shape[2:]) >= SMALLEST_PLANE:
+    if op == "batch_norm" and math.prod(x.shape[2:]) >= FULL_LANES:
         return View() if is_channels_last(x) and x.shape[1] > 2 else Planes(x)
-    if op in POOLS and x.ndim == 4 and x.shape[1] <= 2 and x[0, 0].size > 1:
+    few = x.ndim > 2 and x.shape[1] <= (FEW_CHANNELS if x.flags.c_contiguous else 2)
+    if op in POOLS and few and x[0, 0].size > 1:
         return Stack(x)
     return View()

@@ -4,11 +4,13 @@
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.vectors.maths cimport permute
 from cnn_ext.vectors.simd cimport (
-    LANES, at, load, load_bits, mask, real, real_bits, splat, store, vec, vselect,
+    LANES, at, claim, fetch, load, load_bits, mask, real, real_bits, splat, store, vec, vselect,
 )
+from cnn_ext.vectors.sums cimport PixelOp
 
 cpdef enum:
-    PLAIN_RUN, FIRST_RUN, LATER_RUN  # lanes stay put; it starts its vectors; it adds lanes to them
+    PLAIN_RUN, FIRST_RUN  # these start their vectors; in a plain run, every lane stays put
+    BLENDING_RUN, ADDING_RUN  # these come back to them
     MAX_SOURCES = 64
 
 # `count` vectors of a target's pixel from `target` on, which are loaded `step` apart.
@@ -23,16 +25,25 @@ cdef inline void copy_run(int kind, Run run, mask lanes, const real* source, con
     cdef const real* start
     cdef Index pixel, v
     cdef vec value
+    # To the next few pixels. The processor's own prefetching cannot follow so many short runs.
+    cdef Index ahead = (origins[1] - origins[0]) * pixels if pixels > 1 else 0
     for pixel in range(pixels):
         if origins[pixel] >= 0:
             start = source + origins[pixel]
             for v in range(run.count):
                 value = load(start + v * run.step)
-                if kind != PLAIN_RUN:
-                    value = vselect(unused, fill if kind == FIRST_RUN else load(target + v * LANES),
-                                    permute(value, lanes))
+                fetch(start + v * run.step + ahead)
+                if kind <= FIRST_RUN:
+                    claim(target + v * LANES + pixels * pitch)
+                if kind == FIRST_RUN:
+                    value = vselect(unused, fill, permute(value, lanes))
+                elif kind == BLENDING_RUN:
+                    value = vselect(unused, load(target + v * LANES), permute(value, lanes))
+                elif kind == ADDING_RUN:
+                    value = vselect(unused, splat(0), permute(value, lanes))
+                    value = value + load(target + v * LANES)
                 store(target + v * LANES, value)
-        elif kind != LATER_RUN:
+        elif kind <= FIRST_RUN:
             for v in range(run.count):
                 store(target + v * LANES, fill)
         target += pitch
@@ -43,6 +54,8 @@ cdef class Gather(Op):
 
     `origins[source, pixel]` is where a pixel's offsets count from, and `lanes[run]` says which
     loaded lane each lane takes. In both, -1 stands for none.
+
+    `then` is run on each few pixels as soon as they are there, while they are in the cache.
     """
 
     cdef Tensor target
@@ -51,9 +64,11 @@ cdef class Gather(Op):
     cdef const Index[:, ::1] origins, runs
     cdef const real_bits[:, ::1] lanes
     cdef real fill
+    cdef PixelOp then
 
     def __init__(self, tuple sources, Tensor target, const Index[:, ::1] origins,
-                 const Index[:, ::1] runs, const real_bits[:, ::1] lanes, real fill):
+                 const Index[:, ::1] runs, const real_bits[:, ::1] lanes, real fill,
+                 PixelOp then or None):
         if len(sources) > MAX_SOURCES:
             raise ValueError(f"a gather takes up to {MAX_SOURCES} sources")
         self.sources, self.target, self.fill = sources, target, fill
@@ -61,16 +76,21 @@ cdef class Gather(Op):
         for i, source in enumerate(sources):
             self.holders[i] = <void*><Tensor?>source
         self.tensors = (*[source for source in sources if source.size], target)
+        if then is not None:
+            self.then, self.tensors = then, self.tensors + then.tensors
         self.max_parts = origins.shape[1]
         self.cost = 4.0 * target.count * origins.shape[1] * sum([run[5] for run in runs])
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine = share(self.origins.shape[1], job.part, job.parts)
-        cdef Index longest = max(2048 // self.target.pitch, 2), n, pixel
+        cdef Index longest = max(2048 // self.target.pitch, 4), n, pixel, pixels
         for n in range(job.count):
             pixel = mine.start
             while pixel < mine.stop:
-                self.visit(job, n, pixel, min(longest, mine.stop - pixel))
+                pixels = min(longest, mine.stop - pixel)
+                self.visit(job, n, pixel, pixels)
+                if self.then is not None:
+                    self.then.visit(job, n * self.target.size + pixel * self.target.pitch, pixels)
                 pixel += longest
 
     cdef void visit(self, const Job* job, Index n, Index pixel, Index pixels) noexcept nogil:
@@ -92,6 +112,9 @@ cdef class Gather(Op):
             elif run.kind == FIRST_RUN:
                 copy_run(FIRST_RUN, run, lanes, source, origins, first + run.target, pitch, pixels,
                          fill)
+            elif run.kind == BLENDING_RUN:
+                copy_run(BLENDING_RUN, run, lanes, source, origins, first + run.target, pitch,
+                         pixels, fill)
             else:
-                copy_run(LATER_RUN, run, lanes, source, origins, first + run.target, pitch, pixels,
+                copy_run(ADDING_RUN, run, lanes, source, origins, first + run.target, pitch, pixels,
                          fill)

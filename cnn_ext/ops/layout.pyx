@@ -2,7 +2,7 @@
 
 from cnn_ext.engine cimport Index, Job, Op, Port, Span, Tensor, share
 from cnn_ext.vectors.copying cimport Grid, grid, move, roomy_grid
-from cnn_ext.vectors.simd cimport at, claim, real
+from cnn_ext.vectors.simd cimport LANES, at, claim, load, real, store
 
 cdef void scale_pixels(const unsigned char* source, Index source_step, real* target,
                        Index target_step, Index count) noexcept nogil:
@@ -15,24 +15,46 @@ cdef void scale_pixels(const unsigned char* source, Index source_step, real* tar
             target[i * target_step] = <real>source[i * source_step] / <real>255
 
 
+cdef void move_pixels(Grid source, Grid target, Index pixels, Index channels) noexcept nogil:
+    """`move`, but a few channels go as a whole vector, which spills into padding or the next."""
+    cdef Index whole = 0, i
+    if (source.j_step == 1 and target.j_step == 1 and 1 < channels < LANES
+            and (source.roomy or target.roomy) and min(source.i_step, target.i_step) == channels):
+        whole = max(pixels - LANES // channels, 0)
+        for i in range(whole):
+            store(target.data + i * target.i_step, load(source.data + i * source.i_step))
+        source.data += whole * source.i_step
+        target.data += whole * target.i_step
+    move(source, target, pixels - whole, channels)
+
+
 cdef class Transfer(Op):
     """Fills a tensor from one of the caller's arrays or, with `outward`, the array from it.
 
     `image` has the array's sizes. It is the tensor itself, unless that is the image flattened.
+    `axes` says which of the array's axes are the image's channels, rows and columns.
     """
 
     cdef Tensor tensor, image
     cdef Index port
+    cdef Index axes[3]
     cdef bint outward
 
-    def __init__(self, Tensor tensor, Tensor image, Index port, bint outward):
+    def __init__(self, Tensor tensor, Tensor image, Index port, bint outward, tuple axes):
         self.tensor, self.image, self.port, self.outward = tensor, image, port, outward
-        self.tensors = (tensor,)
+        self.tensors, self.axes = (tensor,), axes
         self.cost = 0.5 * tensor.count * tensor.size
         self.max_parts = max(image.height, image.channels // 1024)
 
+    cdef Port turned(self, const Port* ports) noexcept nogil:
+        cdef Port port = ports[self.port]
+        cdef int axis
+        for axis in range(3):
+            port.steps[1 + axis] = ports[self.port].steps[1 + self.axes[axis]]
+        return port
+
     cdef void attach(self, const Port* ports) noexcept nogil:
-        cdef const Port* port = &ports[self.port]
+        cdef Port port = self.turned(ports)
         cdef Index height = self.image.height, width = self.image.width, pitch = self.tensor.pitch
         cdef Index channel_step = 1
         cdef char* borrowed = NULL
@@ -49,7 +71,7 @@ cdef class Transfer(Op):
     cdef void run(self, const Job* job) noexcept nogil:
         if self.tensor.borrowed:
             return
-        cdef const Port* port = &job.ports[self.port]
+        cdef Port port = self.turned(job.ports)
         cdef Index height = self.image.height, width = self.image.width, n, row, c, offset
         cdef Span rows = share(height, job.part, job.parts if height > 1 else 1)
         cdef Span channels = share(self.image.channels, job.part, 1 if height > 1 else job.parts)
@@ -70,9 +92,9 @@ cdef class Transfer(Op):
                 if not port.pixels:
                     outer = grid(<real*>port.data + offset, pixel_step, port.steps[1])
                     if self.outward:
-                        move(inner, outer, run, depth)
+                        move_pixels(inner, outer, run, depth)
                     else:
-                        move(outer, inner, run, depth)
+                        move_pixels(outer, inner, run, depth)
                 elif run == 1:
                     scale_pixels(<unsigned char*>port.data + offset, port.steps[1], inner.data,
                                  inner.j_step, depth)

@@ -4,38 +4,50 @@
 from libc.math cimport INFINITY
 
 from cnn_ext.ops.activations cimport (
-    ACTIVATIONS, ELU, GELU, HARDSIGMOID, HARDSWISH, HARDTANH, LEAKY_RELU, RELU, SIGMOID, SILU, TANH,
-    activate, differentiate_kept,
+    ACTIVATIONS, ELU, EXP, GELU, HARDSIGMOID, HARDSWISH, HARDTANH, LEAKY_RELU, RELU, SIGMOID, SILU,
+    TANH, activate, differentiate_kept,
 )
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.vectors.maths cimport exp, largest_lane, log, maximum, only_first_or
 from cnn_ext.vectors.simd cimport (
-    LANES, at, either_nan, equal, lane, less, load, magnitude, nan_where, real, splat, store,
-    sum_lanes, vec, vselect,
+    LANES, at, either_nan, equal, lane, less, load, magnitude, mask, nan_where, real, splat, store,
+    sum_lanes, vec, vfma, vselect,
 )
 
 cpdef enum:
     ADD = 32  # after the activations
-    SUB, MUL, DIV, MAXIMUM, MINIMUM, PRELU, EQUAL, MAXIMUM_SLOPE, PRELU_SLOPE, POW, SCALE_BY, SPLAT
-    SUM_PIXELS, MAX_PIXELS, SUM_CHANNELS, MAX_CHANNELS
+    SUB, MUL, FMA, DIV, MAXIMUM, MINIMUM, PRELU, EQUAL, MAXIMUM_SLOPE, PRELU_SLOPE, POW, SCALE_BY
+    SPLAT, SUM_PIXELS, MAX_PIXELS, SUM_CHANNELS, MAX_CHANNELS  # the sums are of a * b
     GRADIENT = 64  # added to an activation
     MAX_FORMULAS = 16
-    BLOCK_REALS = 512
+    BLOCK_REALS = 1024
+
+cdef enum:
+    RESULT = 3
+    OPERANDS
 
 # How far an operand lies from its tensor's start, and how that grows. A step of 0 broadcasts.
 # The last two are the steps within a block, which is all that a temporary has.
 cdef struct Place:
     Index offset, sample_step, band_step, pixel_step, vector_step, down, across
 
-# Some vectors of each of some pixels. The operands are a, b and the result.
+# Some vectors of each of some pixels. The operands are a, b, c and the result.
 cdef struct Block:
-    real* data[3]
-    Index down[3]
-    Index across[3]
+    real* data[OPERANDS]
+    Index down[OPERANDS]
+    Index across[OPERANDS]
     Index pixels, vectors
 
 
-cdef inline vec evaluate(int function, vec a, vec b, vec p, vec q) noexcept nogil:
+cdef inline vec power(vec x, vec exponent, vec of_minus_one) noexcept nogil:
+    """As in C, -0 and -inf pass their sign on if the exponent is whole, and are never NaN."""
+    cdef int sign_bit = 8 * sizeof(real) - 1
+    cdef mask negative = less(x, splat(0)) & less(splat(-INFINITY), x)
+    negative = negative | (equal(of_minus_one, of_minus_one) & (<mask>x >> sign_bit))
+    return exp(exponent * log(magnitude(x))) * vselect(negative, of_minus_one, splat(1))
+
+
+cdef inline vec evaluate(int function, vec a, vec b, vec c, vec p, vec q) noexcept nogil:
     if function < ACTIVATIONS:
         return activate(function, a, p, q)
     elif function == ADD:
@@ -44,6 +56,8 @@ cdef inline vec evaluate(int function, vec a, vec b, vec p, vec q) noexcept nogi
         return a - b
     elif function == MUL:
         return a * b
+    elif function == FMA:
+        return vfma(a, b, c)
     elif function == DIV:
         return a / b
     elif function == MAXIMUM:
@@ -58,8 +72,8 @@ cdef inline vec evaluate(int function, vec a, vec b, vec p, vec q) noexcept nogi
         return vselect(less(a, b), splat(0), vselect(equal(a, b), splat(0.5), splat(1)))
     elif function == PRELU_SLOPE:
         return vselect(less(splat(0), a), splat(1), b)
-    elif function == POW:  # q is (-1)^p
-        return exp(p * log(magnitude(a))) * vselect(less(a, splat(0)), q, splat(1))
+    elif function == POW:
+        return power(a, p, q)
     elif function == SCALE_BY:
         return a * p
     elif function == SPLAT:
@@ -67,17 +81,19 @@ cdef inline vec evaluate(int function, vec a, vec b, vec p, vec q) noexcept nogi
     return differentiate_kept(function - GRADIENT, a, b, p, q)
 
 
+cdef inline const real* operand(const Block* block, int j, Index pixel, Index v) noexcept nogil:
+    return block.data[j] + pixel * block.down[j] + v * block.across[j]
+
+
 cdef inline void map_block(int function, const Block* block, vec p, vec q) noexcept nogil:
-    cdef const real* a
-    cdef const real* b
     cdef real* result
-    cdef Index a_step = block.across[0], b_step = block.across[1], pixel, v
+    cdef Index pixel, v
     for pixel in range(block.pixels):
-        a, b = block.data[0] + pixel * block.down[0], block.data[1] + pixel * block.down[1]
-        result = block.data[2] + pixel * block.down[2]
+        result = block.data[RESULT] + pixel * block.down[RESULT]
         for v in range(block.vectors):
-            store(result + v * LANES, evaluate(function, load(a), load(b), p, q))
-            a, b = a + a_step, b + b_step
+            store(result + v * LANES, evaluate(
+                function, load(operand(block, 0, pixel, v)), load(operand(block, 1, pixel, v)),
+                load(operand(block, 2, pixel, v)), p, q))
 
 
 cdef inline void map_either(int function, bint backward, const Block* block, vec p,
@@ -99,6 +115,10 @@ cdef void map_any(int function, const Block* block, real first, real second) noe
         map_block(SUB, block, p, q)
     elif plain == MUL:
         map_block(MUL, block, p, q)
+    elif plain == FMA:
+        map_block(FMA, block, p, q)
+    elif plain == EXP:
+        map_either(EXP, backward, block, p, q)
     elif plain == PRELU:
         map_block(PRELU, block, p, q)
     elif plain == SCALE_BY:
@@ -131,32 +151,45 @@ cdef inline vec combine(bint largest, vec a, vec b) noexcept nogil:
     return maximum(a, b) if largest else a + b
 
 
+cdef inline vec term(bint largest, const Block* block, Index pixel, Index v) noexcept nogil:
+    cdef vec a = load(operand(block, 0, pixel, v))
+    return a if largest else a * load(operand(block, 1, pixel, v))
+
+
+cdef inline vec reduce_run(bint largest, const Block* block, Index pixel, Index v, bint downwards,
+                           Index count) noexcept nogil:
+    """Of `count` terms from (pixel, v) on, in two chains so that neither waits for the other."""
+    cdef vec even = splat(-INFINITY if largest else 0), odd = even
+    cdef Index down = downwards, across = not downwards, _
+    for _ in range(count // 2):
+        even = combine(largest, even, term(largest, block, pixel, v))
+        odd = combine(largest, odd, term(largest, block, pixel + down, v + across))
+        pixel, v = pixel + 2 * down, v + 2 * across
+    if count % 2:
+        even = combine(largest, even, term(largest, block, pixel, v))
+    return combine(largest, even, odd)
+
+
 cdef inline void reduce_pixels(bint largest, const Block* block, bint fresh) noexcept nogil:
-    cdef const real* a
+    cdef real* result = block.data[RESULT]
     cdef vec total
-    cdef Index pixel, v
+    cdef Index v
     for v in range(block.vectors):
-        a = block.data[0] + v * block.across[0]
-        total = load(a)
-        for pixel in range(1, block.pixels):
-            total = combine(largest, total, load(a + pixel * block.down[0]))
-        if not fresh:
-            total = combine(largest, total, load(block.data[2] + v * LANES))
-        store(block.data[2] + v * LANES, total)
+        total = reduce_run(largest, block, 0, v, True, block.pixels)
+        store(result, total if fresh else combine(largest, total, load(result)))
+        result += LANES
 
 
 cdef inline void reduce_channels(bint largest, const Block* block, bint fresh,
                                  Index channels) noexcept nogil:
     """`channels` are those left from the block's first on. The result fills every lane."""
     cdef vec nothing = splat(-INFINITY if largest else 0), total, nans
+    cdef Index last = block.vectors - 1, pixel
     cdef real* result
-    cdef Index pixel, v
     for pixel in range(block.pixels):
-        total, result = nothing, block.data[2] + pixel * block.down[2]
-        for v in range(block.vectors):
-            total = combine(largest, total, only_first_or(
-                channels - v * LANES,
-                load(block.data[0] + pixel * block.down[0] + v * block.across[0]), nothing))
+        result = block.data[RESULT] + pixel * block.down[RESULT]
+        total = only_first_or(channels - last * LANES, term(largest, block, pixel, last), nothing)
+        total = combine(largest, total, reduce_run(largest, block, pixel, 0, False, last))
         if largest:  # the sum is 0, or NaN if any lane is
             nans = nan_where(either_nan(total, total), splat(0))
             total = largest_lane(total) + splat(sum_lanes(nans))
@@ -166,7 +199,7 @@ cdef inline void reduce_channels(bint largest, const Block* block, bint fresh,
 
 
 cdef class Pointwise(Op):
-    """Formula i has `functions[i]`, two `arguments[i]`, and three `operands` and `places`.
+    """Formula i has `functions[i]`, two `arguments[i]`, and four `operands` and `places`.
 
     The formulas run over samples shaped like `like`. Its pixels are cut into `bands`, which are
     the units of work; a reduction over pixels gives a result for each. With no bands, nothing is
@@ -174,7 +207,7 @@ cdef class Pointwise(Op):
     """
 
     cdef tuple operands
-    cdef void* holders[MAX_FORMULAS * 3]
+    cdef void* holders[MAX_FORMULAS * OPERANDS]
     cdef const Index[::1] functions
     cdef const Index[:, ::1] places
     cdef const real[:, ::1] arguments
@@ -183,8 +216,8 @@ cdef class Pointwise(Op):
     def __init__(self, const Index[::1] functions, const real[:, ::1] arguments, tuple operands,
                  const Index[:, ::1] places, Tensor like, Index bands, Index temporaries,
                  double cycles_per_vector):
-        if not len(operands) == len(places) == 3 * len(functions) <= 3 * MAX_FORMULAS:
-            raise ValueError(f"a pass takes up to {MAX_FORMULAS} formulas, of three operands each")
+        if not len(operands) == len(places) == 4 * len(functions) <= 4 * MAX_FORMULAS:
+            raise ValueError(f"a pass takes up to {MAX_FORMULAS} formulas, of four operands each")
         for function in functions:
             if not (0 <= function < ACTIVATIONS or ADD <= function <= MAX_CHANNELS
                     or 0 <= function - GRADIENT < ACTIVATIONS):
@@ -216,7 +249,7 @@ cdef class Pointwise(Op):
 
     cdef void run_band(self, const Job* job, Index sample, Index band, Span pixels,
                        Span vectors) noexcept nogil:
-        cdef real* starts[MAX_FORMULAS * 3]
+        cdef real* starts[MAX_FORMULAS * OPERANDS]
         cdef const Place* places = <const Place*>&self.places[0, 0]
         cdef const Place* place
         cdef Index pixel = pixels.start, v, i, j
@@ -229,9 +262,9 @@ cdef class Pointwise(Op):
             while v < vectors.stop:
                 block.vectors = min(self.block_vectors, vectors.stop - v)
                 for i in range(self.functions.shape[0]):
-                    for j in range(3):
-                        place = &places[3 * i + j]
-                        block.data[j] = (starts[3 * i + j] + pixel * place.pixel_step
+                    for j in range(OPERANDS):
+                        place = &places[OPERANDS * i + j]
+                        block.data[j] = (starts[OPERANDS * i + j] + pixel * place.pixel_step
                                          + v * place.vector_step)
                         block.down[j], block.across[j] = place.down, place.across
                     run_formula(<int>self.functions[i], &block, &self.arguments[i, 0],
@@ -265,6 +298,7 @@ cdef class Accumulate(Op):
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine = share(self.total.shape[0] // LANES, job.part, job.parts)
+        cdef real* total = &self.total[0]
         cdef Index v
         for v in range(mine.start, mine.stop):
-            store(&self.total[v * LANES], load(&self.total[v * LANES]) + load(&self.other[v * LANES]))
+            store(total + v * LANES, load(total + v * LANES) + load(&self.other[v * LANES]))

@@ -26,7 +26,8 @@ cdef class SoftmaxForward(PixelOp):
         cdef real largest[BATCHED]
         cdef real totals[BATCHED]
         for first in range(0, pixels, 16):
-            x, y = at(self.x, job) + offset + first * pitch, at(self.y, job) + offset + first * pitch
+            x = at(self.x, job) + offset + first * pitch
+            y = at(self.y, job) + offset + first * pitch
             count = min(<Index>BATCHED, pixels - first)
             for i in range(BATCHED):
                 totals[i] = 1

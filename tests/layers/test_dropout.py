@@ -33,7 +33,7 @@ def test_dropout2d_drops_whole_channels_of_each_sample():
 
 def test_the_seed_alone_fixes_the_masks(kernel_set):
     first = masks(cnn.Dropout(), seed=1)
-    cnn.core.runtime.use_kernel_set("baseline")
+    cnn.core.runtime.use_kernel_set(cnn.core.runtime.supported_kernel_sets()[-1])
     assert (masks(cnn.Dropout(), seed=1) == first).all()
     assert (masks(cnn.Dropout(), seed=2) != first).any()
 
@@ -54,3 +54,13 @@ def test_random_state_rewinds_the_masks_and_inference_leaves_it_alone():
     np.testing.assert_array_equal(layer(ONES), ONES)
     np.testing.assert_array_equal(layer.forward(ONES), first)
     assert layer.state_dict() == {}
+
+
+def test_stochastic_depth_drops_whole_samples_forward_and_backward():
+    model = cnn.Sequential(cnn.StochasticDepth(0.25), seed=0)
+    ones = np.ones((2000, 19, 2), np.float32)
+    y = model.forward(ones)
+    assert (y == y[:, :1, :1]).all()
+    assert (y == 0).mean() == pytest.approx(0.25, abs=0.03)
+    assert y.max() == pytest.approx(1 / 0.75)
+    np.testing.assert_array_equal(model.backward(ones), y)

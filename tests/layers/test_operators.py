@@ -75,6 +75,10 @@ EXPRESSIONS = {
     "circular": lambda m, F, x, w: F.pad(x.flatten(2), (2, 7), "circular"),
     "reflected channels": lambda m, F, x, w: F.pad(x.permute(0, 2, 3, 1), (2, 3, 1, 0), "reflect"),
     "nearest": lambda m, F, x, w: m.cat([F.interpolate(x, scale_factor=2)] * 2, 1),
+    "many copies": lambda m, F, x, w: F.interpolate(x, scale_factor=5),
+    "narrow result": lambda m, F, x, w: F.pixel_shuffle(x[:, :8].tanh(), 2),
+    "narrow rows": lambda m, F, x, w: F.pixel_shuffle(x[:, :12], 2).flatten(1).tanh(),
+    "channels last": lambda m, F, x, w: F.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1),
     "nearest, shrinking": lambda m, F, x, w: F.interpolate(x, (3, 7), mode="nearest-exact"),
     "bilinear": lambda m, F, x, w: F.interpolate(x, scale_factor=(2.5, 0.5), mode="bilinear"),
     "corners": lambda m, F, x, w: F.interpolate(x, (9, 13), mode="bilinear", align_corners=True),
@@ -115,3 +119,11 @@ def test_an_expression_matches_pytorch_on_any_threads(torch, kernel_set, name, s
     with split("shared out", 3):
         assert_same_bits(ours(name, x, weight, dy), alone)
     assert_all_close(alone, expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", [name for name in EXPRESSIONS if name != "detach"])
+def test_an_expression_passes_the_gradient_check_in_float64(name):
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal(size, np.float32) for size in ((2, 12, 4, 6), 12))
+    cnn.check_gradients(Expression(name, weight), x)

@@ -40,8 +40,9 @@ def before_a_hole(array, channel_axis=-1):
 def assert_layout_changes_nothing(layer, x, dy):
     for axis in 1, -1:
         guarded = before_a_hole(x, axis), before_a_hole(dy, axis)
-        # A batch norm sums along the planes of NCHW, so only arrays in one order agree to the bit.
-        plain = guarded if isinstance(layer, cnn.BatchNorm1d | cnn.BatchNorm2d) else (x, dy)
+        # These sum along the planes of NCHW, so only arrays in one order agree to the bit.
+        sums = {node.op for node in layer.graph(x.shape[1:]).nodes}
+        plain = guarded if sums & {"batch_norm", "group_norm", "prelu"} else (x, dy)
         expected = passes(copy.deepcopy(layer), *map(scattered, plain))
         assert_same_bits(passes(copy.deepcopy(layer), *guarded), expected)
 

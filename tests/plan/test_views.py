@@ -9,7 +9,7 @@ from support.checks import assert_all_close, assert_same_bits, channels_last, pa
 from support.table import make_case
 
 import cnn
-from cnn.run.views import is_channels_last, view_for
+from cnn.run.views import Lines, is_channels_last, view_for
 
 pytestmark = pytest.mark.kernels
 
@@ -59,3 +59,34 @@ def test_an_activation_follows_a_channels_last_x_with_dy_in_any_layout(kernel_se
     results = passes(layer, channels_last(x), arrange(dy))
     assert_all_close(results, reference.passes(layer, x, dy))
     assert is_channels_last(results["y"])
+
+
+@pytest.mark.parametrize("how", [("as shipped", 1), ("shared out", 3)], ids=str)
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+@pytest.mark.parametrize("shape", [(3, 4, 6, 32), (2, 12, 10, 38), (1, 20, 2, 50)], ids=str)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: cnn.ZeroPad2d((1, 2, 0, 1)),
+        lambda _: cnn.ReflectionPad2d((5, 3, 1, 1)),
+        lambda _: cnn.ReplicationPad2d(4),
+        lambda _: cnn.Upsample(scale_factor=2),
+        lambda _: cnn.PixelShuffle(2),
+        lambda _: cnn.PixelUnshuffle(2),
+        lambda _: cnn.ChannelShuffle(2),
+        lambda _: cnn.Dropout2d(),
+        lambda _: cnn.InstanceNorm2d(None),
+        lambda channels: cnn.GroupNorm(2, channels),
+        cnn.PReLU,
+        lambda channels: cnn.Softmax(1) if channels < 12 else cnn.PReLU(),
+        lambda channels: cnn.LogSoftmax(1) if channels < 20 else cnn.PReLU(),
+    ],
+)
+def test_layers_without_windows_need_no_transposes(kernel_set, make, shape, arrange, how):
+    layer, x, dy = make_case(make(shape[1]), shape)
+    assert isinstance(training_view(layer, x), Lines)
+    expected = reference.passes(layer, x, dy)
+    with split(*how):
+        actual = passes(layer, arrange(x), arrange(dy))
+    assert_all_close(actual, expected)
+    assert is_channels_last(actual["dx"]) == (arrange is channels_last)
