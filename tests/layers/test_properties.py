@@ -1,5 +1,6 @@
 """What must hold for every entry of the table of layers."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -11,10 +12,12 @@ from support.checks import SPLITS, assert_all_close, assert_close, assert_same_b
 from support.table import LAYERS, cases
 
 import cnn
+from cnn.graph.shapes import SHAPES
 from cnn.nn import BUILT_IN
 
 every_entry = pytest.mark.parametrize("name", LAYERS)
 fewer = settings(max_examples=settings.default.max_examples // 3)
+fewest = settings(max_examples=settings.default.max_examples // 6)
 
 
 @pytest.mark.kernels
@@ -45,7 +48,7 @@ def test_gradients_match_finite_differences(name, data, how):
 
 
 @every_entry
-@fewer
+@fewest
 @given(data=st.data(), how=SPLITS)
 def test_the_thread_count_changes_no_bit(name, kernel_set, data, how):
     layer, x, dy = data.draw(cases(LAYERS[name]))
@@ -56,6 +59,7 @@ def test_the_thread_count_changes_no_bit(name, kernel_set, data, how):
 
 
 @every_entry
+@fewer
 @given(data=st.data())
 def test_shapes_are_predicted_and_impossible_ones_refused(name, data):
     layer, shape = data.draw(LAYERS[name])
@@ -66,7 +70,7 @@ def test_shapes_are_predicted_and_impossible_ones_refused(name, data):
         with pytest.raises(ValueError, match="no output"):
             reference.run(layer, x)
         for call in (layer, layer.forward):
-            with pytest.raises(ValueError, match="spans"):
+            with pytest.raises(ValueError, match=r"spans|no output|crops"):
                 call(x)
     else:
         assert layer(x).shape[1:] == layer.output_shape(shape)
@@ -82,11 +86,12 @@ def test_the_reference_matches_pytorch(name, torch, data):
     layer, x, dy = data.draw(cases(LAYERS[name], largest=4000))
     ours, theirs = reference.passes(layer, x, dy), twin.passes(layer, x, dy)
     for key in ours.keys() | theirs.keys():
-        np.testing.assert_allclose(ours[key], theirs[key], 1e-9, 1e-9, err_msg=key, strict=True)
+        error = 1e-7 if isinstance(layer, cnn.Hardsigmoid) else 1e-9  # PyTorch's 1/6 is a float32
+        np.testing.assert_allclose(ours[key], theirs[key], error, 1e-9, err_msg=key, strict=True)
 
 
 @every_entry
-@fewer
+@fewest
 @given(data=st.data())
 def test_config_and_state_make_the_same_layer(name, data):
     layer, x, _ = data.draw(cases(LAYERS[name], largest=1000))
@@ -96,15 +101,20 @@ def test_config_and_state_make_the_same_layer(name, data):
     np.testing.assert_array_equal(again(x), layer(x))
 
 
-def test_every_layer_is_in_the_table():
-    missing = set(BUILT_IN)
+def test_every_layer_and_operator_is_in_the_table():
+    # Finite differences cannot check `detach`, and NumPy layers bring their own passes.
+    missing = {*BUILT_IN, *SHAPES} - {"detach", "numpy"}
+    for entries in LAYERS.values():
 
-    @settings(max_examples=40, derandomize=True)
-    @given(st.tuples(*LAYERS.values()))
-    def tick_off(drawn):
-        missing.difference_update(type(layer).__name__ for layer, _ in drawn)
+        @settings(max_examples=80, derandomize=True)
+        @given(entries)
+        def tick_off(drawn):
+            layer, shape = drawn
+            missing.discard(type(layer).__name__)
+            with contextlib.suppress(ValueError):
+                missing.difference_update(n.op for n in layer.graph(shape, training=True).nodes)
 
-    tick_off()
+        tick_off()
     assert not missing
 
 

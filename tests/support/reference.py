@@ -112,7 +112,8 @@ def run(layer, x, training=True):
 
         def add(targets, gradients):
             for target, gradient in zip(targets, gradients, strict=False):
-                sums[target] = sums.get(target, 0) + gradient
+                if target is not None:
+                    sums[target] = sums.get(target, 0) + gradient
 
         add(graph.outputs, [np.asarray(one, np.float64) for one in as_tuple(dy)])
         for node in reversed(rules):
