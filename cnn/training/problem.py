@@ -10,7 +10,7 @@ import numpy as np
 
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array, as_batch
-from cnn.data import Dataset
+from cnn.data import Dataset, Split
 from cnn.data.rule import InputRule
 from cnn.models import ends
 from cnn.models.description import plain
@@ -161,6 +161,19 @@ class Problem:
             chosen = np.union1d(np.arange(count) * total // count, firsts)
             part.training = self.training.at(np.sort(order[chosen]))
         return part
+
+    def copy_notes(self) -> list[str]:
+        """Lines on the images that validation arrays of the user's share with the training set."""
+        whole, held = self._all, self.validation
+        if held is None or held.source is whole.source or self.rule is None:
+            return []
+        if not (isinstance(whole.source, Arrays) and isinstance(held.source, Arrays)):
+            return []
+        train, validation = (
+            Split(source.specimens[0], source.targets, names, self._groups)
+            for source, names in ((whole.source, whole.names), (held.source, held.names))
+        )
+        return Dataset(train, None, [], validation).copy_notes()
 
     def describe(self, model: Model) -> None:
         """Tell `model` what its inputs are like, and what its outputs mean."""

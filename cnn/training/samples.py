@@ -19,7 +19,7 @@ class Given(NamedTuple):
     """A user's data, in whichever form it came. A `Split` also knows the rest."""
 
     source: Source
-    names: Sequence[str] | None = None
+    names: list[str] | None = None
     groups: Array | None = None
     rule: InputRule | None = None
     classes: Sequence[Any] | None = None
@@ -50,7 +50,7 @@ class Samples:
     rows: Array
     see: Callable[[Array], Array]
     encode: Callable[[Array], Array]
-    names: Sequence[str] | None = None  # of each row of the source
+    names: list[str] | None = None  # of each row of the source
 
     @classmethod
     def of(

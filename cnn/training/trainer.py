@@ -152,6 +152,8 @@ class Trainer:
         )  # fmt: skip
         if loss is None:
             self.loss = self._default_loss = problem.loss
+        for note in problem.copy_notes() if progress else ():
+            loop.progress.say(note)
         with contextlib.ExitStack() as stack:
             loop.begin(None if out is None else team.open_folder(stack, out, resume))
             self.history = loop.history

@@ -21,6 +21,11 @@ def test_copies_stay_on_one_side_of_the_split():
     assert np.bincount(labels[held]).tolist() == [18, 18]
 
 
+def test_copies_in_the_users_own_validation_data_are_reported(capsys):
+    fitted(small_model(), *digits(40), validation=digits(20, 37), epochs=1, progress=True)
+    assert "3 of the validation images are copies of training images" in capsys.readouterr().err
+
+
 def test_balanced_draws_find_a_rare_class():
     images, labels = digits(21_000)
     rows = np.r_[np.flatnonzero(labels == 4)[:2000], np.flatnonzero(labels == 9)[:15]]
