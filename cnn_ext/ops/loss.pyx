@@ -4,14 +4,14 @@
 
 from libc cimport math
 from libc.stdint cimport int64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from cnn_ext.engine cimport Index, Job, Op, Port, Span, Tensor, share
-from cnn_ext.ops.softmax cimport exponentials
 from cnn_ext.ops.activations cimport sign
+from cnn_ext.ops.softmax cimport exponentials, largest_of
 from cnn_ext.vectors.maths cimport exp_of_negative, log, log1p, only_first_or
 from cnn_ext.vectors.simd cimport (
-    LANES, WIDE_LANES, at, claim, equal, fetch, fma_wide, less, load, load_widened, magnitude,
+    LANES, WIDE_LANES, at, claim, equal, fetch, fma_wide, lane, less, load, load_widened, magnitude,
     mask, only_first, real, relu, splat, splat_wide, store, store_wide, sum_lanes, vec, vectors_in,
     vmax, vselect, wide,
 )
@@ -79,38 +79,39 @@ cdef class CrossEntropy(LossOp):
         cdef const real* target = probabilities_of(self, job, band.sample)
         cdef Index classes = self.y.channels, label, c
         cdef double spread = self.smoothing / classes, keep = 1 - self.smoothing, t
-        cdef double scale = self.scale[0]
-        cdef double total = 0, loss = 0, own = 0, shift = 0, log_sum = 0
-        cdef real largest, exp_sum
+        cdef double scale = self.scale[0], total = 0, loss = 0, own = 0, log_sum
+        cdef real* dy = band.dy
+        cdef real largest, exp_sum, chance
         if target:
             label = first_largest(target, classes)
         else:
             label = label_of(self, &job.ports[self.port], band.sample, 0)
+        if label < 0 or not self.logits:
+            memset(dy, 0, classes * sizeof(real))
         if label < 0:
             band.results[0], band.results[1] = 0, 0
-            for c in range(classes):
-                band.dy[c] = 0
             return
-        exp_sum = exponentials(y, band.dy, classes, &largest)
-        if self.logits:
-            shift, log_sum = largest, math.log(exp_sum)
+        band.results[1] = (y[label] == lane(largest_of(y, classes), 0)
+                           and first_largest(y, label + 1) == label)
+        if not self.logits:
+            band.results[0], dy[label] = -weights[label] * y[label], <real>(-weights[label] * scale)
+            return
+        exp_sum = exponentials(y, dy, classes, &largest)
+        log_sum, chance = math.log(exp_sum), dy[label] / exp_sum
         if not target:
             total = own = keep * weights[label]
-            loss = own * (shift - y[label] + log_sum)
+            loss = own * (<double>largest - y[label] + log_sum)
         if spread or target:
             for c in range(classes):
                 t = (spread + keep * target[c] if target else spread) * weights[c]
-                loss += t * (shift - y[c] + log_sum)
+                loss += t * (<double>largest - y[c] + log_sum)
                 total += t
-        band.results[0], band.results[1] = loss, first_largest(y, classes) == label
-        if not self.logits:
-            total, exp_sum = 0, 1
-            for c in range(classes):
-                band.dy[c] = 0
-        for c in range(classes):
+        band.results[0] = loss
+        for c in range(classes):  # the compiler vectorises this
             t = (spread + keep * target[c] if target else spread) * weights[c]
-            t += own if c == label else 0
-            band.dy[c] = <real>((total * (band.dy[c] / exp_sum) - t) * scale)
+            dy[c] = <real>((total * (dy[c] / exp_sum) - t) * scale)
+        if not target:
+            dy[label] = <real>((total * chance - (spread * weights[label] + own)) * scale)
 
 
 cdef inline const real* probabilities_of(CrossEntropy loss, const Job* job,
