@@ -28,12 +28,23 @@ def last_layer(graph: Graph) -> Node | None:
     return next(layers, None)
 
 
-def ending(network: Network) -> tuple[Shape, str]:
-    """The shape of an output, and the name of its `last_operator`."""
+def output_shape(graph: Graph) -> Shape:
+    """With its axis of outputs, even where the network has squeezed out one of size 1."""
+    shape, last = graph.outputs[0].shape, last_layer(graph)
+    squeezed = not shape or (len(shape) == 2 and last is not None and last.shape == (1, *shape))
+    return (1, *shape) if squeezed else shape
 
-    def find() -> tuple[Shape, str]:
-        graph = network.graph()
-        return graph.outputs[0].shape, last_operator(graph).op
+
+class Ending(NamedTuple):
+    shape: Shape  # its `output_shape`
+    operator: str  # its `last_operator`
+    squeezed: bool
+
+
+def ending(network: Network) -> Ending:
+    def find() -> Ending:
+        shape = output_shape(graph := network.graph())
+        return Ending(shape, last_operator(graph, ("permute",)).op, shape != graph.outputs[0].shape)
 
     return remembered(network, "ending", find)
 

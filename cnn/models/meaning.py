@@ -26,7 +26,7 @@ class Meaning(Network):
         """The object that measures this model's outputs, and turns them into answers."""
         from cnn.tasks import task_named
 
-        shape, ending = ends.ending(self)
+        shape, ending, _ = ends.ending(self)
         options = self._task_options[1] if self._task_options[0] == self.task else {}
         kind = task_named(self.task or "classification")
         return kind.of_outputs(shape[0], self.classes, ending=ending, **options)

@@ -52,7 +52,9 @@ class Tiler:
         except ValueError:
             return None
         zoom = output[1] // shape[1]
-        return _measure(graph, zoom) if graph.outputs[0].shape[1:] == (zoom * _PROBE,) * 2 else None
+        return (
+            _measure(graph, zoom) if ends.output_shape(graph)[1:] == (zoom * _PROBE,) * 2 else None
+        )
 
     def output_shape(self, shapes: Sequence[Shape]) -> Shape:
         """Of one sample, for these shapes of its inputs."""
@@ -63,11 +65,15 @@ class Tiler:
 
     def _traced_shape(self, *shapes: Shape) -> Shape:
         model = self.model
-        return ends.remembered(model, shapes, lambda: model.graph(*shapes).outputs[0].shape)
+        return ends.remembered(model, shapes, lambda: ends.output_shape(model.graph(*shapes)))
 
     def _infer(self, *inputs: Array) -> Array:
-        outputs = self.model(*inputs)
-        return np.asarray(outputs[0] if isinstance(outputs, tuple) else outputs)
+        return self.answer_in(self.model(*inputs))
+
+    def answer_in(self, outputs: Any) -> Array:
+        """The first of the model's `outputs`, with its axis of outputs."""
+        first: Array = outputs[0] if isinstance(outputs, tuple) else outputs
+        return first[:, None] if ends.ending(self.model).squeezed else first
 
     def __call__(self, x: Any, finish: Callable[[Array], Array] = np.asarray) -> Array:
         """`finish(model(x))`, where `finish` works pixel by pixel and keeps the last two axes."""

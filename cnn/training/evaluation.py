@@ -68,7 +68,7 @@ class Evaluation(Mapping[str, float]):
         for inputs, encoded in mine.blocks(4 * width):
             every = model(*model._inputs(inputs)) if several else tiler(inputs)
             total += 0 if loss is None else loss(every, encoded)
-            outputs = every[0] if several else every
+            outputs = tiler.answer_in(every) if several else every
             with np.errstate(all="ignore"):  # a run that has diverged is told by its loss
                 parts.append(task.score(outputs, encoded))
             if metrics:
@@ -181,21 +181,22 @@ def evaluate(
     task = model.get_task()
     encode = task.encoder(output_shape, None if classes is None else plain(list(classes)))
     samples = Samples.of(given, see, encode)
-    weighed = None if loss is None else weighed_loss(for_encoded_targets(loss), task)
+    weighed = None if loss is None else weighed_loss(for_encoded_targets(loss), task, model)
     return Evaluation.of(model, samples, split, team, task=task, loss=weighed, metrics=metrics)
 
 
-def weighed_loss(loss: Loss, task: Task) -> BatchLoss:
+def weighed_loss(loss: Loss, task: Task, model: Model) -> BatchLoss:
     """`loss` in a form that adds up over batches."""
+    squeezed = ends.ending(model).squeezed
 
     def weighed(outputs: Any, encoded: Array) -> Array:
-        first = outputs[0] if isinstance(outputs, tuple) else outputs
+        first = Tiler(model).answer_in(outputs) if isinstance(outputs, tuple) else outputs
         targets = task.for_loss(encoded, loss, first.shape[1:])
         if not (mass := masses(loss, targets).sum()):
             return np.zeros(2)
         is_sum = getattr(loss, "reduction", None) == "sum"
         if outputs is first or isinstance(loss, CompiledLoss):
-            value, _ = loss(first, targets)
+            value, _ = loss(*((first[:, 0], targets[:, 0]) if squeezed else (first, targets)))
         else:
             value, _ = loss.compute(outputs, targets)
         return np.array([value * (1 if is_sum else mass), mass])

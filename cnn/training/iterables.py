@@ -5,7 +5,6 @@ import os
 import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,14 +29,20 @@ class _Scan(NamedTuple):
 class Scanned(Source):
     """A source that may be slow to read, so that one pass gathers all that is decided from it."""
 
+    _scanned: _Scan | None = None
+
     def __init__(self, first: Block) -> None:
         self.sample_bytes = sum(array[:1].nbytes for array in first.arrays())
 
     @abstractmethod
     def _one_pass(self) -> Iterator[Block]: ...
 
-    @cached_property
+    @property
     def _scan(self) -> _Scan:
+        self._scanned = self._scanned or self._read_all()
+        return self._scanned
+
+    def _read_all(self) -> _Scan:
         survey, labels, hashes = Survey(), [], []
         kept: list[Block] = []  # every `stride`th block
         extremes: list[Block] = []

@@ -233,7 +233,7 @@ class Loop:
 
     def _evaluate(self, samples: Any) -> Evaluation:
         problem, units = self.problem, self._units
-        plain_loss = weighed_loss(problem.loss, problem.task)
+        plain_loss = weighed_loss(problem.loss, problem.task, self.model)
 
         def loss(outputs: Any, encoded: Array) -> Array:
             if units is None:

@@ -62,7 +62,7 @@ class Problem:
         shapes = [array.shape[1:] for array in given.source.specimens]
         self.input_shape: Any = tuple(shapes) if self.rule is None else self.rule.shape
         model.build(self.input_shape)
-        self.output_shape, self.ending = ends.ending(model)
+        self.output_shape, self.ending, self._squeezed = ends.ending(model)
         self.targets = given.source.survey()
 
         self.task = self._learn_task(model, loss, given, classes, task or given.task)
@@ -106,7 +106,8 @@ class Problem:
         self.task = dataclasses.replace(self.task, uneven=True)  # type: ignore[call-arg]
 
     def for_loss(self, encoded: Array) -> Array:
-        return self.task.for_loss(encoded, self.loss, self.output_shape)
+        targets = self.task.for_loss(encoded, self.loss, self.output_shape)
+        return targets[:, 0] if self._squeezed else targets
 
     def _check_validation(self, model: Model, data: Any, classes: Any) -> Samples:
         is_pair = isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[1])

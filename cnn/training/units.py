@@ -31,9 +31,8 @@ class Units:
         weights, uses = [*head.weights.values()], [*graph.parameters()]
         if head.op not in ("conv", "linear") or any(w.frozen or uses.count(w) > 1 for w in weights):
             return None
-        if "bias" not in head.weights or head.weights["bias"].shape != graph.outputs[0].shape[:1]:
-            return None
-        if len(mean) not in (1, graph.outputs[0].shape[0]):
+        count, bias = ends.output_shape(graph)[0], head.weights.get("bias")
+        if bias is None or bias.shape != (count,) or len(mean) not in (1, count):
             return None
         return cls(head, np.asarray(mean), np.asarray(deviation))
 

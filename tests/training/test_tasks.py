@@ -137,6 +137,43 @@ def test_scores_may_keep_axes_of_size_one(loss):
     assert np.mean(model.predict(X[..., None, None]) == y) > 0.9
 
 
+class Squeezed(cnn.Module):
+    def __init__(self, body):
+        super().__init__(seed=0)
+        self.body = body
+
+    def forward(self, x):
+        return self.body(x).squeeze(1)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "y", "loss"),
+    [
+        (lambda: linear(1), X, (X[:, 0] > 0).astype("f"), cnn.BCEWithLogitsLoss()),
+        (lambda: linear(1), X, 500 + 20 * X[:, 0], cnn.MSELoss()),
+        (lambda: pixel_model(1), IMAGES, MASKS * np.uint8(255), cnn.BCEWithLogitsLoss()),
+    ],
+)
+def test_a_lone_output_may_be_squeezed_out(body, x, y, loss):
+    plain, squeezed = (
+        fitted(model, x, y, loss=loss, validation=0.2, epochs=3)
+        for model in (body(), Squeezed(body()))
+    )
+    assert squeezed.history.validation_loss == pytest.approx(plain.history.validation_loss, 1e-3)
+    np.testing.assert_allclose(squeezed.model.predict(x), plain.model.predict(x), rtol=1e-4)
+    assert squeezed.model.task == plain.model.task
+
+
+def test_a_softmax_before_a_permute_is_not_applied_twice():
+    class ChannelsLast(cnn.Module):
+        def forward(self, x):
+            return x.permute(0, 2, 3, 1).softmax(3).permute(0, 3, 1, 2)
+
+    model, x = ChannelsLast(), RNG.random((1, 2, 3, 3), np.float32)
+    model.task = "segmentation"
+    np.testing.assert_array_equal(model.predict_proba(x), model(x))
+
+
 def test_a_network_of_one_size_gives_a_files_mask_at_the_files_size():
     class Fixed(cnn.Module):
         def __init__(self):
