@@ -41,11 +41,12 @@ def _error(actual: Any, expected: torch.Tensor) -> float:
 def check(name: str) -> str | None:
     """What went wrong, if anything."""
     torch.manual_seed(0)
-    module = randomised(library("timm").create_model(name, num_classes=10, drop_rate=0.0))
+    module = randomised(library("timm").create_model(name, num_classes=10))
     x = torch.randn(2, 3, SIDES[0], SIDES[0], requires_grad=True)
     for part in module.modules():
-        if isinstance(part, torch.nn.BatchNorm2d):
-            part.eval()  # the statistics of two small images would magnify rounding
+        # Draws would differ, and the statistics of two small images would magnify rounding.
+        if "Drop" in type(part).__name__ or hasattr(part, "running_mean"):
+            part.eval()
     try:
         model = cnn.from_torch(module, x.shape[1:])
         model.forward(x.detach().numpy())

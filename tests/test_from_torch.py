@@ -63,14 +63,18 @@ def test_gradients_and_training_match(name):
     for key, gradient in gradients.items():
         assert_same_gradient(model.grads[key], gradient, floor)
 
-    trainer = cnn.Trainer(model, cnn.SGD(lr=1e-4, momentum=0.9), cnn.MSELoss())
-    optimizer = torch.optim.SGD(exact.parameters(), lr=1e-4, momentum=0.9)
-    for _ in range(3):
-        optimizer.zero_grad()
-        loss = (main_output(exact(inputs)) - torch.from_numpy(dy)).square().mean()
-        loss.backward()
+    def loss_and_gradients():
+        exact.zero_grad()
+        (loss := (main_output(exact(inputs)) - torch.from_numpy(dy)).square().mean()).backward()
+        return loss.item()
+
+    loss = loss_and_gradients()
+    lr = 0.01 * loss / sum(p.grad.square().sum().item() for p in exact.parameters())  # 1% a step
+    trainer = cnn.Trainer(model, cnn.SGD(lr=lr, momentum=0.9), cnn.MSELoss())
+    optimizer = torch.optim.SGD(exact.parameters(), lr=lr, momentum=0.9)
+    for step in range(3):
+        assert trainer.step(x, dy) == pytest.approx(loss_and_gradients() if step else loss, 1e-3)
         optimizer.step()
-        assert trainer.step(x, dy) == pytest.approx(loss.item(), 1e-3)
     module.load_state_dict({key: torch.tensor(v) for key, v in model.state_dict().items()})
     for key, expected in exact.state_dict().items():
         assert_close(module.state_dict()[key].numpy(), expected, 1e-3)
