@@ -1,5 +1,5 @@
 """Read and write ONNX files."""
 
-from cnn.formats.onnx import export, load
+from cnn.formats.onnx import channels_first, export, load
 
-__all__ = ["export", "load"]
+__all__ = ["channels_first", "export", "load"]

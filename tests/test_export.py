@@ -247,6 +247,13 @@ def test_an_edited_graph_counts_for_more_than_the_metadata(model, path, is_forma
     assert (loaded.classes, loaded.input_shape) == (model.classes, SHAPE)
 
 
+def test_edited_layers_in_the_metadata_are_passed_over(model, path):
+    cnn.onnx.export(model, path)
+    path.write_bytes(path.read_bytes().replace(b'{"ReLU": {}}', b'{"Tanh": {}}'))
+    assert b'"Tanh": {}}, {"MaxPool2d' in path.read_bytes()
+    assert_same(cnn.load(path), runtime(path), batch(3))
+
+
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(tmp_path):
     class Square(cnn.Layer):
         def compute(self, x):

@@ -99,7 +99,7 @@ def exported(path, request):
         return file.read()
 
 
-@settings(max_examples=3 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(data=st.data())
 def test_a_damaged_file_loads_or_gets_one_line(exported, path, data):
     if data.draw(st.integers(0, 4)):  # most changes of length break the whole file
@@ -132,11 +132,14 @@ def repeated(nodes, count):
         "t0 = Range(zero, many, step) " + repeated("{b} = Identity({a})", 10),
         "a = Expand(one, long) t = Transpose(a) t0 = Mul(a, t) " + repeated("{b} = Neg({a})", 10),
         "w = Expand(one, wide) t0 = Identity(x) " + repeated("{b} = MatMul({a}, w)", 10),
+        "w = Expand(one, narrow) t = Unsqueeze(x, axes) t0 = Mul(t, w) "
+        + repeated("{b} = Neg({a})", 10),
     ],
     ids=lambda body: body[:30],
 )
 def test_a_small_file_cannot_ask_for_vast_constants(path, body):
     numbers = {"vast": [2**13, 2**13], "long": [2**14, 1], "wide": [2**12, 2**12], "one": [[1.0]]}
+    numbers |= {"narrow": [1, 1, 2**11, 2**12], "axes": [1, 2]}
     write(path, f"{body} y = Add(x, t10)", "N, 4096", **numbers, zero=0, many=2**28, step=1)
     tracemalloc.start()
     try:

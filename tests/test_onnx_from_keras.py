@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.interop import assert_close
 from support.onnx_files import assert_as_onnx_runtime, assert_same, runtime
 
@@ -34,3 +35,14 @@ def test_free_sizes_stay_free():
 def test_dense_layers_on_an_image_keep_their_biases():
     layers = [one for one in cnn.load(FOLDER / "mobile.onnx").modules() if type(one) is cnn.Linear]
     assert list(map(repr, layers)) == ["Linear(8, 12)", "Linear(12, 8)", "Linear(12, 5)"]
+
+
+@pytest.mark.parametrize("name", ["digits", "unet"])
+def test_with_its_channels_first_it_takes_image_files(name, tmp_path):
+    model = cnn.load(FOLDER / f"{name}.onnx")
+    pixels = np.random.default_rng(0).integers(0, 256, (1, *model.input_shape), np.uint8)
+    Image.fromarray(pixels.squeeze()).save(tmp_path / "a.png")
+    moved = cnn.onnx.channels_first(model)
+    assert cnn.onnx.channels_first(moved) is moved
+    moved.task = "segmentation" if name == "unet" else None
+    assert_close(moved.predict_proba(tmp_path / "a.png"), np.moveaxis(model(pixels), -1, 1))

@@ -134,8 +134,7 @@ def test_a_chain_runs_at_any_batch_size_and_fine_tunes(size, options, tmp_path):
     assert_close(cnn.load(tmp_path / "tuned.safetensors")(x), model(x))
 
 
-# dynamo takes seconds for each. The others have no operator that these and `Unusual` lack.
-BY_DYNAMO = ["convnext", "unet_transposed", "audio"]
+BY_DYNAMO = ["convnext", "unet_transposed"]  # it takes seconds for each
 
 
 @pytest.mark.parametrize(

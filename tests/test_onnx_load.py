@@ -14,7 +14,7 @@ CONSTANTS = {
     "zero": 0.0, "half": 0.5, "one": 1.0, "three": 3.0, "six": 6.0, "root": 2**0.5, "part": 0.7,
     "c": [[[2.0]], [[-3.0]]], "row": [1.0, -2.0, 3.0, 4.0, 5.0], "w": batch(2, (2, 3, 3)),
     "m": batch(5, (4,)), "p": [0, 0, 0, 1, 0, 0, 1, 1], "ones": [1.0], "zeros": [0.0],
-    "twice": [1.0, 1.0, 2.0, 2.0], "minus": [-1], "far": [2**62], "past": [-(2**62)],
+    "twice": [1.0, 1.0, 2.0, 2.0], "minus": [-1], "none": 0, "far": [2**62], "past": [-(2**62)],
     **{f"i{number}": [number] for number in range(6)},
 }  # fmt: skip
 
@@ -109,6 +109,8 @@ HEIGHT = "h = Shape<start=2, end=3>(x)"
     [
         "y = Mul(c, x)",
         "y = Div(six, x)",
+        "t = Concat<axis=0>(minus, i0, i1, minus) y = Gather<axis=3>(x, t)",
+        "a = Softmax<axis=0>(c) b = Tanh(one) d = Mul(a, b) y = Mul(x, d)",
         "a = Mul(x, root) b = Sigmoid(a) y = Mul(x, b)",  # near SiLU, but not SiLU
         "a = GlobalAveragePool(x) y = Add(x, a)",
         "a = Relu(x) b = Tanh(a) d = Add(b, x) y = Add(d, a)",  # skips that cross
@@ -121,6 +123,7 @@ HEIGHT = "h = Shape<start=2, end=3>(x)"
         "a = GlobalMaxPool(x) s = Shape(x) b = Expand(a, s) y = Concat<axis=3>(x, b)",
         "s = Shape(x) a = ConstantOfShape(s) y = Concat<axis=1>(x, a)",
         f"{HEIGHT} f = Cast<to=1>(h) y = Div(x, f)",
+        f"{HEIGHT} a = Sub(i5, h) b = Clip(a, none) t = Concat<axis=0>(b, b) y = Pad(x, t, , i3)",
         f"{HEIGHT} a = Div(h, i2) y = Slice(x, a, far, i2)",
         f"{HEIGHT} a = Sub(h, i5) b = Max(a, i0) d = Mod(h, i3)"
         " t = Concat<axis=0>(b, d) y = Pad(x, t, , i2)",

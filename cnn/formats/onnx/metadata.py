@@ -16,16 +16,18 @@ from cnn.models.description import describe_network
 from cnn.models.module import Module
 
 COUNT = "num_batches_tracked"
+MAX_PROBE = 2**25  # values in one tensor of a model that is run on loading
 
 
 def attach(proto: onnx.ModelProto, model: Module) -> None:
-    annotations, stored = modelfile.annotations(model), _layers(proto, model)
+    annotations = modelfile.annotations(model)
+    stored = _layers(proto, model) | {"annotations": annotations}
     metadata = {
         "task": annotations["task"],
         "classes": annotations["classes"],
         "output": "probabilities" if ends.ending(model)[1] in ("softmax", "sigmoid") else "scores",
         "preprocessing": _preprocessing(model),
-        "cnn": stored | {"annotations": annotations, "checksum": _checksum(proto)},
+        "cnn": stored | {"checksum": _checksum(proto, stored)},
     }
     onnx.helper.set_model_props(proto, {key: json.dumps(part) for key, part in metadata.items()})
 
@@ -69,9 +71,9 @@ def _layers(proto: onnx.ModelProto, model: Module) -> dict[str, Any]:
     return describe_network(model) | {COUNT: counts}
 
 
-def _checksum(proto: onnx.ModelProto) -> int:
-    """Of all that the graph is, but for the values of its weights."""
-    graph, crc = proto.graph, 0
+def _checksum(proto: onnx.ModelProto, stored: dict[str, Any]) -> int:
+    """Of the stored layers and of all that the graph is, but for the values of its weights."""
+    graph, crc = proto.graph, zlib.crc32(json.dumps(stored).encode())
     constants = [tensor for tensor in graph.initializer if "/" in tensor.name]
     for part in (*proto.opset_import, *graph.input, *graph.output, *graph.node, *constants):
         crc = zlib.crc32(part.SerializeToString(deterministic=True), crc)
@@ -95,14 +97,15 @@ def restored(
         annotations = annotations | {"classes": json.loads(texts["classes"])}
     except (KeyError, ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"its metadata is damaged ({error}): export it again") from error
+    model: Module | None
     if "layers" in stored:
         model = _format_1(proto, stored, read(shapes))
-    elif stored.get("checksum") == _checksum(proto) and (exported := _rebuilt(proto, stored)):
-        model = exported[0]
-        if shapes:
-            model.build(shapes if len(shapes) > 1 else shapes[0])
-    else:
+    elif stored.pop("checksum", None) != _checksum(proto, stored) or (
+        (model := _rebuilt(proto, stored)) is None
+    ):
         model = _read_as_exported(stored, shapes, read)
+    elif shapes:
+        model.build(shapes if len(shapes) > 1 else shapes[0])
     modelfile.annotate(model, annotations)
     return model
 
@@ -117,25 +120,27 @@ def _read_as_exported(
         return read(shapes)
 
 
-def _rebuilt(proto: onnx.ModelProto, stored: dict[str, Any]) -> list[Module]:
+def _rebuilt(proto: onnx.ModelProto, stored: dict[str, Any]) -> Module | None:
     """The stored layers with the graph's weights, if they fit."""
     try:
         arrays = {t.name: to_array(t) for t in proto.graph.initializer if "/" not in t.name}
         arrays |= {key: np.array(count) for key, count in stored[COUNT].items()}
         shared = stored.get("shared", {}).items()
         arrays |= {key: arrays[first] for key, first in shared if first in arrays}
-        return [specs.rebuild_network(stored, arrays)]
+        return specs.rebuild_network(stored, arrays)
     except (LookupError, ValueError, TypeError, AttributeError, MemoryError):
-        return []
+        return None
 
 
 def _format_1(proto: onnx.ModelProto, stored: dict[str, Any], as_read: Module) -> Module:
     """It has no checksum, so its layers count if they give what its graph gives."""
     shape = as_read.input_shape
-    for model in _rebuilt(proto, stored | {"input_shape": shape}):
-        x = np.random.default_rng(0).standard_normal((1, *shape), np.float32)
-        found, expected = model(x), as_read(x)
-        tolerance = 1e-4 * np.abs(np.nan_to_num(expected)).max()
-        if found.shape == expected.shape and np.allclose(found, expected, 0, tolerance, True):
-            return model
-    return as_read
+    if (model := _rebuilt(proto, stored | {"input_shape": shape})) is None:
+        return as_read
+    if max(node.size for one in (model, as_read) for node in one.graph().nodes) > MAX_PROBE:
+        return as_read
+    x = np.random.default_rng(0).standard_normal((1, *shape), np.float32)
+    found, expected = model(x), as_read(x)
+    tolerance = 1e-4 * np.abs(np.nan_to_num(expected)).max()
+    agree = found.shape == expected.shape and np.allclose(found, expected, 0, tolerance, True)
+    return model if agree else as_read

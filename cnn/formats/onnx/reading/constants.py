@@ -30,8 +30,6 @@ def is_constant(node: Node) -> bool:
 
 
 def fold(node: Node) -> list[Any]:
-    if node.operator not in FOLDS:
-        raise ValueError("this operator is not supported on constants")
     results = FOLDS[node.operator](node)
     return [_tidy(one) for one in (results if node.operator == "Split" else [results])]
 
@@ -86,13 +84,22 @@ def _comparison(op: str) -> Operator:
 
 def _where(node: Node) -> Any:
     arrays = _operands(node)
-    return (np.frompyfunc(formulas.choose, 3, 1) if arrays[0].dtype == object else np.where)(
-        *arrays
-    )
+    choose: Any = np.frompyfunc(formulas.choose, 3, 1) if arrays[0].dtype == object else np.where
+    return choose(*arrays)
 
 
 def _divide_arrays(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _clip(node: Node) -> Any:
+    value = node.array(0)
+    bounds = {"Max": node.array(1, node.get("min")), "Min": node.array(2, node.get("max"))}
+    for extreme, bound in bounds.items():
+        if bound is not None:
+            node.inputs = [value, np.asarray(bound, getattr(bound, "dtype", np.float32))]
+            value = np.asarray(FOLDS[extreme](node))
+    return value
 
 
 def _mod(node: Node) -> Any:
@@ -108,10 +115,7 @@ def _constant(node: Node) -> Any:
 
 def _shape(node: Node) -> Array:
     x = node.inputs[0]
-    sizes = list(x.sizes if isinstance(x, Batch) else x.shape)
-    if isinstance(x, Batch) and x.axis is not None:
-        batch = node.file.batch
-        sizes[x.axis] = Samples(sizes[x.axis]) if batch is None else batch * sizes[x.axis]
+    sizes = node.file.sizes(x) if isinstance(x, Batch) else x.shape
     return np.array(sizes[node.get("start") : node.get("end")], object)
 
 
@@ -211,6 +215,7 @@ FOLDS: dict[str, Operator] = {
     "Cast": _cast,
     "CastLike": _cast,
     "Ceil": _arithmetic(np.ceil, lambda size: math.ceil(size) * 1.0),
+    "Clip": _clip,
     "Concat": lambda node: np.concatenate(node.inputs, node.get("axis")),
     "Constant": _constant,
     "ConstantOfShape": _expand,

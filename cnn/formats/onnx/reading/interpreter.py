@@ -4,6 +4,7 @@ A refusal is raised only if it reaches an output: until then, its node may turn 
 or part of a pattern.
 """
 
+import contextvars
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,12 +13,14 @@ import numpy as np
 import onnx
 
 from cnn.core.arguments import Shape, sample_shape
+from cnn.core.arrays import Array
+from cnn.core.parameter import ROW_MULTIPLE
 from cnn.core.size import Size
 from cnn.formats.onnx.reading import constants, movement, pointwise, resize, weighted, windows
 from cnn.formats.onnx.reading.assembly import assemble
 from cnn.formats.onnx.reading.batch import Batch
 from cnn.formats.onnx.reading.gathers import Gathers
-from cnn.formats.onnx.reading.node import File, Node, fixed, to_array
+from cnn.formats.onnx.reading.node import File, Node, Operator, fixed, to_array
 from cnn.formats.onnx.reading.patterns import SWAP, activation, dilated_convolution
 from cnn.graph import node as graphs
 from cnn.graph.tensor import Tensor
@@ -69,7 +72,9 @@ def read(proto: onnx.ModelProto, size: int, shapes: Sequence[Shape] | None = Non
         try:
             return read_at([[guess if n is None else n for n in shape] for shape in samples])
         except ValueError as error:
-            errors.append(error)
+            errors.append(str(error))
+    if len(set(errors)) == 1:  # the size is not the cause
+        raise ValueError(errors[0])
     raise ValueError(
         f"{errors[0]} (with {FREE_SIZES[0]} for the free sizes of its samples; to give others, "
         "use cnn.onnx.load(path, input_shape=(C, H, W)))"
@@ -92,6 +97,25 @@ def _declared_shape(value: onnx.ValueInfoProto) -> tuple[int | None, ...]:
 def _fits(shape: Shape, declared: tuple[int | None, ...]) -> bool:
     pairs = zip(declared, shape, strict=False)
     return len(shape) == len(declared) and all(a in (None, b) for a, b in pairs)
+
+
+def _as_weight(array: Array) -> int:
+    """The most bytes that it takes as a Parameter, which pads one of these axes."""
+    padded = array.shape[:2] + array.shape[-1:] * (array.ndim != 4)
+    return array.nbytes * -(-ROW_MULTIPLE // max(min(padded, default=1), 1))
+
+
+def _on_weights(node: Node) -> Any:
+    """The operator's result for a constant, from a model that takes it as its one sample."""
+    value, trace = node.weights(0), Trace(False, {})
+    trace.nodes.append(source := graphs.Node("input", shape=sample_shape("its input", value.shape)))
+    with trace.active():
+        node.inputs[0] = Batch(Tensor(source), None, whole=True).settled()
+        y = OPERATORS[node.operator](node)
+        graph, shape = graphs.Graph([source], trace.nodes, [y.tensor.node]), y.shape
+    node.file.spend(64 * sum(step.size for step in trace.nodes))
+    # The file's own trace is still active here, and would take the call for a part of itself.
+    return contextvars.Context().run(lambda: assemble(graph)(value[None])).reshape(shape)
 
 
 class Interpreter:
@@ -165,16 +189,19 @@ class Interpreter:
         node = Node(proto, inputs, self.file)
         if proto.domain in STANDARD and node.operator == "If":
             return self._branch(node, proto.input[0])
-        is_constant = constants.is_constant(node)
-        if proto.domain not in STANDARD or not (is_constant or node.operator in OPERATORS):
+        run: Operator | None = OPERATORS.get(node.operator)
+        if constants.is_constant(node):
+            run = constants.fold if node.operator in constants.FOLDS else run and _on_weights
+        if proto.domain not in STANDARD or run is None:
             raise ValueError("this operator is not supported")
         try:
             if node.operator != "Constant":  # which the checker would copy
                 onnx.checker.check_node(proto, self.checker)
         except onnx.checker.ValidationError as error:
             raise ValueError(str(error).partition("==>")[0]) from None
-        self.file.spend(sum(getattr(value, "nbytes", 0) for value in inputs))
-        results = constants.fold(node) if is_constant else OPERATORS[node.operator](node)
+        arrays = [value for value in inputs if isinstance(value, np.ndarray)]
+        self.file.spend(sum(a.nbytes if run is constants.fold else _as_weight(a) for a in arrays))
+        results = run(node)
         if node.unread:
             raise ValueError(f"the attribute {min(node.unread)} is not supported")
         return proto.input, results if isinstance(results, list) else [results]

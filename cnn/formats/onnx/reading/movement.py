@@ -15,7 +15,7 @@ from cnn.formats.onnx.reading.node import Node, Operator, fixed, short
 from cnn.graph.symbol import BATCH, MIXES
 from cnn.graph.tensor import Tensor, cat
 
-MAX_PARTS = 256  # of a Gather or Tile, each of which is a slice
+MAX_PARTS = 256  # of a Gather, each of which is a slice
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 PAD_LAYERS = {
     "constant": nn.ZeroPad2d,
@@ -54,15 +54,8 @@ def _reshaped(x: Batch, given: list[Any], batch: int | None) -> Batch:
     raise ValueError(f"shape={given} for {x} does not keep each sample's values together")
 
 
-def _own_sizes(node: Node) -> list[Any]:
-    """The sizes of the node's input, with the file's batch size."""
-    x = node.x
-    batch: Any = node.file.batch or Samples()
-    return [batch * size if axis == x.axis else size for axis, size in enumerate(x.sizes)]
-
-
 def _reshape(node: Node) -> Batch:
-    x, given, own = node.x, node.argument("shape", 1), _own_sizes(node)
+    x, given, own = node.x, node.argument("shape", 1), node.file.sizes(node.x)
     if not node.get("allowzero"):
         given = [
             own[i] if type(size) is int and size == 0 else size for i, size in enumerate(given)
@@ -77,7 +70,7 @@ def _flatten(node: Node) -> Batch:
     x, axis = node.x, node.get("axis", 1)
     if axis in (1, 1 - x.rank) and not x.whole:
         return x.reshaped((1, -1), x.axis)
-    own = _own_sizes(node)
+    own = node.file.sizes(node.x)
     return _reshaped(x, [math.prod(own[:axis]), math.prod(own[axis:])], node.file.batch)
 
 
@@ -109,13 +102,15 @@ def _joined(parts: list[Batch], axis: int) -> Batch:
     return parts[0].holding(cat([x.tensor for x in parts], *parts[0].along(axis)[1]))
 
 
-def take(x: Batch, axis: int, places: list[int]) -> Batch:
+def _take(x: Batch, axis: int, places: list[int]) -> Batch:
     """The values at these places along an axis: a slice for each run of neighbours."""
-    ends = [i for i in range(1, len(places)) if places[i] != places[i - 1] + 1]
+    ends = [i for i in range(1, len(places)) if not places[i] or places[i] != places[i - 1] + 1]
     if len(ends) >= MAX_PARTS:
         raise ValueError(f"it may pick {MAX_PARTS} separate parts at most")
     runs = pairwise([0, *ends, len(places)])
-    return _joined([_part(x, axis, slice(places[a], places[b - 1] + 1)) for a, b in runs], axis)
+    return _joined(
+        [_part(x, axis, slice(places[a], places[b - 1] + 1 or None)) for a, b in runs], axis
+    )
 
 
 def _slice(node: Node) -> Batch:
@@ -127,7 +122,7 @@ def _slice(node: Node) -> Batch:
             stop = None
         if step < 0:
             places = range(x.sizes[axis])[start:stop:step]
-            x = take(x, axis, list(places[: MAX_PARTS + 1]))
+            x = _take(x, axis, list(places[: MAX_PARTS + 1]))
         elif isinstance(start, Size) or start or step > 1 or stop is not None:
             x = _part(x, axis, slice(start, stop, step))
     return x
@@ -146,10 +141,9 @@ def _gather(node: Node) -> Batch:
         indices = indices[..., 0]
     x.along(axis)
     node.file.spend(64 * indices.size)
-    places = indices + (indices < 0) * int(x.sizes[axis]) if indices.min() < 0 else indices
-    if not 0 <= places.min() <= places.max() < x.sizes[axis]:
+    if max(int(indices.max()) + 1, -int(indices.min())) > x.sizes[axis]:
         raise ValueError(f"its indices reach past axis {axis} of {x}")
-    y = take(x, axis, places.ravel().tolist())
+    y = _take(x, axis, indices.ravel().tolist())
     moved = y.axis and y.axis + (indices.ndim - 1) * (y.axis > axis)
     return y.reshaped((*y.sizes[:axis], *indices.shape, *y.sizes[axis + 1 :]), moved)
 
@@ -180,7 +174,7 @@ def _expand(node: Node) -> Batch:
         if not isinstance(count := given[x.axis], Samples) and count not in (1, node.file.batch):
             raise ValueError(f"expanding {x} to {given} {MIXES}")
         given[x.axis] = 1
-    # A traced size that is 1 for another image does not shrink its axis, which `expand` refuses.
+    # A 1 keeps the axis as it is. Only a traced size that is 1 now is compared, and so fixed.
     pairs = zip(given, x.sizes, strict=True)
     return _expanded(x, [old if value_of(new) == 1 and new == 1 else new for new, old in pairs])
 

@@ -9,7 +9,7 @@ import onnx
 
 from cnn.core.arrays import Array
 from cnn.core.size import value_of
-from cnn.formats.onnx.reading.batch import Batch
+from cnn.formats.onnx.reading.batch import Batch, Samples
 
 Value = Batch | Array  # an array of objects holds `Size`s or `Samples` among its numbers
 Operator = Callable[["Node"], Any]
@@ -23,6 +23,11 @@ class File:
     batch: int | None  # None if it is free
     fixes_sizes: bool
     allowance: int  # the bytes of constants that its nodes may still read or make
+
+    def sizes(self, x: Batch) -> list[Any]:
+        """The shape that `x` has in the file, for its batch size."""
+        batch: Any = self.batch or Samples()
+        return [batch * size if axis == x.axis else size for axis, size in enumerate(x.sizes)]
 
     def spend(self, size: int) -> None:
         if size > self.allowance:

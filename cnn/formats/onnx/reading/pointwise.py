@@ -23,6 +23,7 @@ BINARY = {
 }  # fmt: skip
 COMMUTING = ("add", "mul", "maximum", "minimum")
 SELU = {"alpha": 1.6732632, "gamma": 1.050701}
+MAX_CHANNELS = 2**12  # of a Normalize, whose numbers are arguments and not an array
 ROUNDING = 4e-7  # how far apart two programs' float32 forms of one number may be
 
 
@@ -69,7 +70,7 @@ def _as_layer(op: str, x: Batch, constant: Array) -> Batch | None:
         return biased
     if op in ("maximum", "minimum") and constant.size == 1:
         return clip(x, **{"low" if op == "maximum" else "high": short(constant.item())})
-    if x.whole or not _is_along(0, constant, x):
+    if x.whole or constant.size > MAX_CHANNELS or not _is_along(0, constant, x):
         return None
     if op == "prelu":
         layer = nn.PReLU(constant.size)
