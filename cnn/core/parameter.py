@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -66,10 +65,11 @@ class Parameter:
         self._frozen = False
         self._make: Callable[[], ArrayLike] | None = None
         self._storage: Array | None = None
+        self._gradient: Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         values = None if self._storage is None else np.array(self.value)
-        return {k: v for k, v in vars(self).items() if k != "gradient"} | {"_storage": values}
+        return vars(self) | {"_storage": values, "_gradient": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _storage=None)
@@ -130,9 +130,11 @@ class Parameter:
     def value(self) -> Array:
         return self.view(self.storage)
 
-    @cached_property
+    @property
     def gradient(self) -> Array:
-        return self.zeros()
+        if self._gradient is None:  # cached_property's lock would not survive a fork
+            self._gradient = self.zeros()
+        return self._gradient
 
     def assign(self, value: ArrayLike) -> None:
         self._make = None
