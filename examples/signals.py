@@ -1,11 +1,11 @@
-"""Rows of a label and a signal: `cnn train --data waves_train.csv --preset signals`."""
+"""Rows of a label and a signal: `cnn train --data waves/ --preset signals`."""
 
 import toy_data
 
 import cnn
 
-toy_data.waves("waves_train.csv", 60)
-toy_data.waves("waves_test.csv", 40, seed=1)
+toy_data.waves("waves/train.csv", 60)
+toy_data.waves("waves/test.csv", 40, seed=1)
 
-model = cnn.train_on("waves_train.csv", preset="signals", epochs=1)
-print(model.predict("waves_test.csv"))
+model = cnn.train_on("waves", preset="signals", epochs=1)
+print(model.predict("waves/test.csv"))

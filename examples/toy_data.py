@@ -76,4 +76,5 @@ def waves(path, count, length=60, seed=0):
     turns = rng.random((count, 1)) + rng.uniform(2, 5, (count, 1)) * np.linspace(0, 1, length)
     points = np.where(labels[:, None] == 1, np.sin(2 * np.pi * turns), 2 * (turns % 1) - 1)
     points += rng.normal(0, 0.1, points.shape)
+    Path(path).parent.mkdir(exist_ok=True)
     np.savetxt(path, np.column_stack([labels, points]), "%.4g", ",")

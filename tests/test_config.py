@@ -74,6 +74,7 @@ def test_none_turns_a_key_off():
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+CHAIN = "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(200))
 
 
 @pytest.mark.parametrize(
@@ -92,14 +93,22 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("learning_rate: 0.01", "the optimiser's lr"),
         ("model: [{MaxPool2d: {kernel_size: (2, 2)}}]", "square brackets"),
         ("model:\n- MaxPool2d:\n  kernel_size: 2", "indent the arguments"),
-        ("picture: {strok: 0.2}", "did you mean stroke"),
+        ("picture: {strok: 0.2}", "no key 'strok'.* stroke"),
         ("schedule: Cosin", "did you mean Cosine"),
         ("epochs: 2.5", "epochs must be a whole number"),
         ("validation: 10%", "validation must be a number"),
         ("epochs: 1\nEpochs: 2", "line 2: .*twice"),
         ("model:\n\t- ReLU", "line 2: .*spaces"),
         ("seed: 1\nepochs:\xa02\n", "no-break"),
-        ("", "expected keys"),
+        ("seed: 1\nmodel:\xa0x\n  - a: 1", "no-break"),
+        ("```yaml\nseed: 1\n```", "backticks"),
+        ("", "empty: expected keys"),
+        ("task: regresion", "did you mean regression"),
+        ("precision: bf16", "bfloat16"),
+        ("target: {age: 1}", "must name columns"),
+        ("freeze: 2", "freeze"),
+        ("model: [{UNet: {out_channels: 2, channels: 16}}]", "must list"),
+        pytest.param(CHAIN, "nests too deeply", id="deep aliases"),
         ("data: !!python/object/apply:os.getcwd []", "remove the tag"),
         (b"data: caf\xe9", "UTF-8"),
         pytest.param(LAUGHS, "at most", id="aliases"),
@@ -113,12 +122,20 @@ def test_mistakes_are_named(text, message):
         config.parse(text)
 
 
-@pytest.mark.parametrize("name", config.preset_names())
+@pytest.mark.parametrize("name", sorted({*config.preset_names()} - {"finetune", "masks", "signals"}))
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 64, 48), (1, 20, 20), (1, 8, 8), (2, 1, 30)])
 def test_presets_adapt_to_any_images(name, shape):
     preset = adapt.to_images(config.preset(name), shape, 7)
     assert preset.make_model(shape, 7).output_shape(shape) == (7,)
     assert config.parse(preset.to_yaml()) == preset
+
+
+@pytest.mark.parametrize("length", [1, 3, 150, 513, 16_000])
+def test_the_preset_for_signals_takes_any_length(length):
+    preset = adapt.to_signals(config.preset("signals"), length)
+    graph = preset.make_model((3, length), 7).graph()
+    assert graph.outputs[0].shape == (7,)
+    assert max(node.shape[-1] for node in graph.nodes if node.shape[0] == 64) <= 512
 
 
 def parses_or_is_refused(text):

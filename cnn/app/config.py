@@ -63,11 +63,10 @@ class Config:
 
     def __post_init__(self) -> None:
         given = {key: value for key, value in vars(self).items() if value is not None}
-        for key, path in ({"data": None} | given).items():
-            if key in ("data", "init") and not (isinstance(path, str) and path):
-                raise ValueError(
-                    f"{key} must be a path, not {reprlib.repr(path)}: put it in quotes"
-                )
+        for key in "data", "init":
+            path = getattr(self, key)
+            if not (isinstance(path, str) and path) and (key == "data" or path is not None):
+                raise ValueError(f"{key} must be a path in quotes, not {reprlib.repr(path)}")
         for key in given.keys() & {"image_size", "min_steps", "epoch_steps"}:
             whole_number(key, given[key])
         for key in given.keys() & {"signals", "freeze_statistics", "balance"}:
@@ -180,7 +179,8 @@ def read(path: str | os.PathLike[str]) -> Config:
 
 def parse(text: str | bytes) -> Config:
     """The config in `text`. Whatever is wrong with it is a ValueError."""
-    values = yaml_text.load(text)
+    if (values := yaml_text.load(text)) is None:
+        raise ValueError("it is empty: expected keys such as model and epochs")
     if not isinstance(values, dict):
         raise ValueError(f"expected keys such as model and epochs, not {reprlib.repr(values)}")
     named = {

@@ -67,6 +67,13 @@ def replace_head(model: Module, outputs: int) -> None:
     raise ValueError(f"the model to start from ends in {old!r}, which cannot be given new outputs")
 
 
+def end_in_scores(model: Module) -> None:
+    """Drop a last Softmax or Sigmoid: the presets' losses apply their own."""
+    last = ends.last_operator(model.graph())
+    if last.name and isinstance(model.get_submodule(last.name), nn.Softmax | nn.Sigmoid):
+        model.set_submodule(last.name, nn.Identity())
+
+
 def copy_weights(saved: Module, model: Module, with_head: bool) -> None:
     """Into a config's own network, which must match."""
     head = f"{_head(model).name}."

@@ -13,6 +13,7 @@ from cnn.app.config import Config
 from cnn.data import Dataset
 from cnn.models import ends
 from cnn.models.module import Module
+from cnn.nn.losses import CrossEntropyLoss
 from cnn.training.evaluation import Evaluation, evaluate
 from cnn.training.loop import Loop
 from cnn.training.problem import Problem
@@ -131,6 +132,8 @@ def _network(config: Config, data: Dataset, saved: Module | None) -> tuple[Modul
         model, saved.seed = saved, config.seed
         if has_new_head:
             finetuning.replace_head(model, outputs)
+        if has_new_head or isinstance(config.make_loss(), CrossEntropyLoss):
+            finetuning.end_in_scores(model)
         model.build(shape)
     if (np.prod(ends.ending(model)[0][1:]) > 1) < adapt.is_per_pixel(data):
         raise ValueError(

@@ -9,6 +9,12 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # with aliases written out, since a few lines of them can stand for billions
 MAX_DEPTH = 150
 
+_SLIPS = {  # what a paste leaves in a file, and the remedy
+    "\t": "use spaces, not tabs",
+    "\xa0": "replace the no-break spaces with plain ones",
+    "```": "remove the lines of backticks",
+}
+
 
 def load(text: str | bytes) -> Any:
     """The plain data in `text`. Whatever is wrong with it is a ValueError."""
@@ -18,9 +24,8 @@ def load(text: str | bytes) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        context = str(error)  # it quotes the lines around the fault
-        remedy = "; indent with spaces, not tabs" if r"'\t'" in context else ""
-        remedy += "; replace the no-break spaces with plain ones" if "\xa0" in context else ""
+        whole = text if isinstance(text, bytes) else text.encode(errors="replace")
+        remedy = "".join(f"; {advice}" for sign, advice in _SLIPS.items() if sign.encode() in whole)
         raise ValueError(f"{line}not valid YAML: {error.problem}{remedy}") from error
     except yaml.YAMLError as error:
         raise ValueError("it is not UTF-8 text: save it as that") from error

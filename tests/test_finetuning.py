@@ -1,0 +1,120 @@
+"""`--init`, and the pretrained network that large photos get by default."""
+
+import json
+
+import numpy as np
+import pytest
+from support.training import command, digits, refusal
+
+import cnn
+from cnn.app import config, finetuning, runs
+from cnn.app.job import Job
+from cnn.training.team import Team
+from examples import toy_data
+
+SMALLEST = "mobilenetv3_small_100"
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    root = tmp_path_factory.mktemp("photos")
+    toy_data.class_folders(root / "train", 24, (100, 80))
+    toy_data.class_folders(root / "test", 12, (100, 80), seed=1)
+    return root
+
+
+def job_for(data, **options):
+    return Job.prepare(None, None, {"data": str(data), **options})
+
+
+def test_only_large_photos_get_a_pretrained_network(photos):
+    job = job_for(photos)
+    assert (job.config.init, job.problem.input_shape) == ("mobilenetv3_large_100", (3, 224, 224))
+    assert job_for(photos, image_size=64).config.init is None
+    assert Job.prepare("photos", None, {"data": str(photos)}).config.init is None
+
+
+def test_with_no_network_the_message_offers_training_from_scratch(photos, monkeypatch):
+    def offline(name):
+        raise OSError(f"{name} could not be downloaded")
+
+    monkeypatch.setattr("cnn.models.pretrained.pretrained", offline)
+    assert "--preset photos" in refusal("train", "--data", photos)
+
+
+def test_the_head_is_fitted_alone_and_then_the_later_layers_learn(photos):
+    job = job_for(photos, init=SMALLEST, image_size=96, epochs=1)
+    before, loop = job.model.state_dict(), job.make_loop(Team(), progress=False)
+
+    def changed():
+        return {k for k, v in job.model.state_dict().items() if not np.array_equal(v, before[k])}
+
+    runs.begin(job, loop, None)
+    assert changed() == {"classifier.weight", "classifier.bias"}
+    assert job.evaluate(Team()).accuracy > 0.6
+    loop.run()
+    assert {"conv_head.weight", "blocks.4.0.bn1.weight"} <= changed()
+    assert not any("running" in key or "conv_stem" in key for key in changed())
+
+
+def test_a_fine_tuned_run_repeats_reports_and_tunes_again(photos, tmp_path):
+    first, second, third = (tmp_path / name for name in "abc")
+    options = ["--init", SMALLEST, "--image-size", 96, "--epochs", 1]
+    command("train", "--data", photos / "train", *options, "--out", first)
+    command("train", "--config", first / "config.yaml", "--out", second)
+    assert (first / "model.safetensors").read_bytes() == (second / "model.safetensors").read_bytes()
+    model = cnn.train_on(photos, init=first, epochs=1, lr=0, out=third)
+    np.testing.assert_equal(model.state_dict(), cnn.load(first).state_dict())
+    pytest.importorskip("matplotlib")
+    command("report", first)
+    assert "Validation accuracy" in (first / "report.html").read_text()
+
+
+def test_a_pretrained_network_learns_numbers_in_the_users_units(tmp_path):
+    toy_data.table_of_sizes(tmp_path, 60, (96, 96))
+    model = cnn.train_on(tmp_path, target="width", init=SMALLEST, image_size=96, epochs=2)
+    widths = np.loadtxt(tmp_path / "labels.csv", delimiter=",", skiprows=1, usecols=2)
+    predicted = model.predict([tmp_path / f"{number}.png" for number in range(60)]).ravel()
+    assert np.abs(predicted - widths).mean() < widths.std() / 2
+
+
+def test_small_grey_arrays_are_enlarged_for_a_pretrained_network(tmp_path):
+    images, labels = digits(40)
+    np.savez(tmp_path / "data.npz", x=images, y=labels)
+    assert job_for(tmp_path / "data.npz", init=SMALLEST).problem.input_shape == (3, 112, 112)
+
+
+def test_an_onnx_file_with_no_batch_norm_is_tuned_gently(photos, tmp_path):
+    pytest.importorskip("onnx")
+    network = cnn.Sequential(
+        cnn.Conv2d(3, 64, 9, stride=8, init="torch"), cnn.ReLU(), cnn.Conv2d(64, 9, 3, init="torch"),
+        cnn.AdaptiveAvgPool2d(1), cnn.Flatten(), cnn.Softmax(), input_shape=(3, 72, 72), seed=0,
+    )  # fmt: skip
+    cnn.onnx.export(network, path := tmp_path / "network.onnx")
+    command("train", "--data", photos, "--init", path, "--epochs", 1, "--out", tmp_path / "run")
+    rate = config.read(tmp_path / "run/config.yaml").make_optimizer().lr
+    assert rate < config.preset("finetune").make_optimizer().lr / 2
+    model = cnn.load(tmp_path / "run")
+    assert model.classes == list(toy_data.SHAPES)
+    assert "softmax" not in [node.op for node in model.graph().nodes]  # the loss applies its own
+
+
+def test_a_classifier_is_refused_for_masks(tmp_path):
+    toy_data.images_and_masks(tmp_path, 4)
+    assert "--preset masks" in refusal("train", "--data", tmp_path, "--init", SMALLEST)
+
+
+@pytest.mark.parametrize(("share", "frozen"), [(0, 0), (0.5, 1), (1, 2)])
+def test_freeze_is_a_share_of_the_weighted_layers(share, frozen):
+    model = cnn.Sequential(*(cnn.Linear(2, 2) for _ in range(3)), input_shape=(2,))
+    finetuning.freeze(model, config.Config(freeze=share))
+    assert [layer.frozen for layer in model] == [True] * frozen + [False] * (3 - frozen)
+
+
+@pytest.mark.parametrize("asked", ["bfloat16", "auto"])
+def test_a_run_records_the_precision_that_it_used(asked, photos, tmp_path):
+    options = ["--image-size", 16, "--epochs", 1, "--precision", asked]
+    command("train", "--data", photos, *options, "--out", tmp_path)
+    used = json.loads((tmp_path / "metrics.json").read_text())["precision"]
+    assert used == config.read(tmp_path / "config.yaml").precision == cnn.load(tmp_path).precision
+    assert used in ({asked} if asked != "auto" else {"float32", "bfloat16"})
