@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,68 +28,91 @@ class Entry(NamedTuple):
     cells: dict[str, str]
 
 
+Cells = list[tuple[str, Entry, list[str]]]  # each row's split, and its cells in the chosen columns
+Labelled = list[tuple[str, Entry, Any]]
+Reading = tuple[str, list[Any] | None, Labelled]
+
+
 def read_labels(
     entries: dict[str, list[Entry]], request: Request
 ) -> tuple[str, list[Any] | None, dict[str, dict[str, Any]]]:
     """The task, what its outputs stand for unless they are classes, and each split's labels."""
     source, task = entries["train"][0].place.rpartition(": ")[0], request.task
     titles = _choose_columns(entries["train"], request, source)
-    rows = [(split, entry, _cells(entry, titles)) for split in entries for entry in entries[split]]
-    columns = list(zip(*(cells for _, _, cells in rows), strict=True))
-    classes: list[Any] | None = list(titles)
-    flags = task != "regression" and all(map(_is_flags, columns))
-    if flags and (len(titles) > 1 or task == "multilabel"):
-        # Where a column never says no, an empty cell does.
-        blanks = [0 if 0 not in map(_truth, column) else None for column in columns]
-        known = [
-            (
-                split,
-                entry,
-                [
-                    _truth(cell) if cell else blank
-                    for cell, blank in zip(cells, blanks, strict=True)
-                ],
-            )
-            for split, entry, cells in rows
-        ]
-        labelled: list[tuple[str, Entry, Any]] = [row for row in known if None not in row[2]]
-        counts = {sum(label) for _, _, label in labelled}
-        task = task or ("classification" if counts == {1} else "multilabel")
-        if task == "classification":
-            if max(counts) > 1:
-                raise ValueError(f"{source} gives images several labels: use --task multilabel")
-            labelled = [(s, e, titles[hot.index(1)]) for s, e, hot in labelled if any(hot)]
-            classes = None
+    # A table without those columns, such as a competition's test set, gives no labels.
+    rows = [(s, e, cells) for s in entries for e in entries[s] if (cells := _cells(e, titles))]
+    columns = [{cells[index] for _, _, cells in rows} for index in range(len(titles))]
+    may_be_flags = task == "multilabel" or (len(titles) > 1 and task != "regression")
+    if may_be_flags and all(map(_is_flags, columns)):
+        task, classes, labelled = _read_flags(rows, titles, columns, task, source)
     elif len(titles) == 1 and (separator := _tag_separator(columns[0], task, source)):
-        task, tags = "multilabel", {(split, entry.path): set[str]() for split, entry, _ in rows}
-        for split, entry, [cell] in rows:  # an image may also have a row for each of its labels
-            found = unicodedata.normalize("NFC", cell).split(separator)
-            tags[split, entry.path] |= {tag.strip() for tag in found} - {""}
-        classes = sorted(set().union(*tags.values()), key=names.natural_order)
-        labelled = [(s, e, [tag in tags[s, e.path] for tag in classes]) for s, e, _ in rows]
+        task, classes, labelled = _read_tags(rows, separator)
     else:
-        numeric = any(csvfile.number(cell) is not None for cell in set(columns[0]) - {"nan"})
-        rows = [row for row in rows if not any(is_missing(c) if numeric else not c for c in row[2])]
-        if not rows:
-            raise ValueError(f"{source}: no row has a label in {names.some(titles)}")
-        values = [
-            csvfile.read_column([(entry.place, cells[index]) for _, entry, cells in rows])
-            for index in range(len(titles))
-        ]
-        task = _task_of(titles, values, task, source)
-        classes = classes if task == "regression" else None
-        labels = np.stack(values, axis=1) if classes else values[0]
-        labelled = [(s, e, label) for (s, e, _), label in zip(rows, labels.tolist(), strict=True)]
+        task, classes, labelled = _read_values(rows, titles, task, source)
     return task, classes, _by_split(labelled)
+
+
+def _read_flags(
+    rows: Cells, titles: list[str], columns: list[set[str]], task: str | None, source: str
+) -> Reading:
+    """A column of yes or no for each label. Where a column never says no, an empty cell does."""
+    truths = [{cell: _truth(cell) for cell in column} for column in columns]
+    truths = [truth if 0 in truth.values() else truth | {"": 0} for truth in truths]
+    labelled: Labelled = [
+        (split, entry, flags)
+        for split, entry, cells in rows
+        if None not in (flags := [truth[cell] for truth, cell in zip(truths, cells, strict=True)])
+    ]
+    counts = {sum(flags) for _, _, flags in labelled}
+    if task != "classification" and (task or counts != {1}):
+        return "multilabel", titles, labelled
+    if counts - {0, 1}:
+        raise ValueError(f"{source} gives images several labels: use --task multilabel")
+    return (
+        "classification",
+        None,
+        [(s, e, titles[hot.index(1)]) for s, e, hot in labelled if 1 in hot],
+    )
+
+
+def _read_tags(rows: Cells, separator: str) -> Reading:
+    """Several labels in one cell. An image may also have a row for each of its labels."""
+    tags = {(split, entry.path): set[str]() for split, entry, _ in rows}
+    for split, entry, [cell] in rows:
+        found = unicodedata.normalize("NFC", cell).split(separator)
+        tags[split, entry.path] |= {tag.strip() for tag in found} - {""}
+    # This refuses a label that is spelled in two ways.
+    csvfile.read_column([(e.place, tag) for s, e, _ in rows for tag in sorted(tags[s, e.path])])
+    classes = sorted(set().union(*tags.values()), key=names.natural_order)
+    labelled = [(s, e, [tag in tags[s, e.path] for tag in classes]) for s, e, _ in rows]
+    return "multilabel", classes, labelled
+
+
+def _read_values(rows: Cells, titles: list[str], task: str | None, source: str) -> Reading:
+    """One class, or a number in each column. Among names, `null` may be a class."""
+    firsts = {cells[0] for _, _, cells in rows}
+    numeric = any(csvfile.number(cell) is not None and not is_missing(cell) for cell in firsts)
+    rows = [row for row in rows if not any(is_missing(c) if numeric else not c for c in row[2])]
+    if not rows:
+        raise ValueError(f"{source}: no row has a label in {names.some(titles)}")
+    values = [
+        csvfile.read_column([(entry.place, cells[index]) for _, entry, cells in rows])
+        for index in range(len(titles))
+    ]
+    task = _task_of(titles, values, task, source)
+    labels = np.stack(values, axis=1) if task == "regression" else values[0]
+    labelled = [(s, e, label) for (s, e, _), label in zip(rows, labels.tolist(), strict=True)]
+    return task, titles if task == "regression" else None, labelled
 
 
 def _choose_columns(entries: list[Entry], request: Request, source: str) -> list[str]:
     titles = {title(text): text for text in entries[0].cells}
     if request.target:
-        if unknown := [name for name in request.target if title(name) not in titles]:
+        target = [n for t in request.target for n in ([t] if title(t) in titles else t.split(","))]
+        if unknown := [name for name in target if title(name) not in titles]:
             choices = names.some(list(titles.values()), 20)
             raise ValueError(f"{source} has no column {unknown[0]!r}: --target takes {choices}")
-        return [titles[title(name)] for name in request.target]
+        return [titles[title(name)] for name in target]
     columns = {text: [entry.cells.get(text, "") for entry in entries] for text in titles.values()}
     columns = {
         text: cells
@@ -114,22 +138,24 @@ def _choose_columns(entries: list[Entry], request: Request, source: str) -> list
 
 
 def _cells(entry: Entry, titles: list[str]) -> list[str]:
-    """A table without those columns, such as a competition's test set, gives no labels."""
     cells = {title(text): cell for text, cell in entry.cells.items()}
-    return [cells.get(title(text), "n/a" if len(titles) > 1 else "") for text in titles]
+    found = [cells[name] for name in map(title, titles) if name in cells]
+    if 0 < len(found) < len(titles):
+        raise ValueError(f"{entry.place} lacks some of the columns {names.some(titles, 20)}")
+    return found
 
 
 def _truth(cell: str) -> int | None:
     return _TRUTHS.get(cell.casefold(), _TRUTHS.get(csvfile.number(cell)))
 
 
-def _is_flags(cells: "list[str] | tuple[str, ...]") -> bool:
+def _is_flags(cells: Iterable[str]) -> bool:
     distinct = set(cells)
     two_noes = {"0", "-1"} <= distinct
     return not two_noes and all(_truth(c) is not None or is_missing(c) for c in distinct)
 
 
-def _tag_separator(cells: tuple[str, ...], task: str | None, source: str) -> str | None:
+def _tag_separator(cells: set[str], task: str | None, source: str) -> str | None:
     """What parts the labels within a cell, if cells hold several."""
     if task not in (None, "multilabel"):
         return None
@@ -183,7 +209,7 @@ def _task_of(titles: list[str], columns: list[Array], task: str | None, source: 
     )
 
 
-def _by_split(labelled: list[tuple[str, Entry, Any]]) -> dict[str, dict[str, Any]]:
+def _by_split(labelled: Labelled) -> dict[str, dict[str, Any]]:
     splits: dict[str, dict[str, Any]] = {"train": {}}
     for split, entry, label in labelled:
         if splits.setdefault(split, {}).setdefault(entry.path, label) != label:

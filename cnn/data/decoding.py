@@ -112,7 +112,7 @@ def read_each(
     ):
         for start in range(2, len(items), at_once):
             part = items[start : start + at_once]
-            step = max(1, len(part) // (2 * workers))
+            step = min(max(1, len(part) // (2 * workers)), 8)  # Ctrl-C waits for this many
             shares = [part[first : first + step] for first in range(0, len(part), step)]
             for results in (pool.map if threaded else map)(read_some, shares):
                 bar.update(len(results))

@@ -13,7 +13,7 @@ from cnn.data.samples import Found, Request
 
 def holds_classes(folder: str) -> bool:
     """Whether most of the subfolders that would be the classes hold images."""
-    classes = names.list_folder(_split_folders(folder)["train"])[0]
+    classes = names.subfolders(_split_folders(folder)["train"])
     filled = sum(any(images_in(subfolder)) for subfolder in classes)
     return filled >= 2 and 2 * filled > len(classes)
 
@@ -37,20 +37,18 @@ def read_folders(folder: str, request: Request) -> Found:
 
 def _split_folders(folder: str) -> dict[str, str]:
     """The folder of each split, looking inside the lone folders that archives unpack into."""
-    subfolders = names.list_folder(folder)[0]
+    subfolders = names.subfolders(folder)
     named: dict[str, list[str]] = {}
     for subfolder in subfolders:
         if (split := names.parse(os.path.basename(subfolder)).split) and any(images_in(subfolder)):
             named.setdefault(split, []).append(subfolder)
     # Beside bus/ and car/, a folder train/ that holds only images is a class.
-    if "train" in named and (
-        len(named) == len(subfolders) or names.list_folder(named["train"][0])[0]
-    ):
+    if "train" in named and (len(named) == len(subfolders) or names.subfolders(named["train"][0])):
         for split, paths in named.items():
             if len(paths) > 1:
                 raise ValueError(f"both {' and '.join(paths)} could be the {split} set: rename one")
         return {split: _unwrap(named[split][0]) for split in sorted(named, key="train".__ne__)}
-    if len(subfolders) == 1 and names.list_folder(subfolders[0])[0]:
+    if len(subfolders) == 1 and names.subfolders(subfolders[0]):
         return _split_folders(subfolders[0])
     return {"train": folder}
 
@@ -58,7 +56,7 @@ def _split_folders(folder: str) -> dict[str, str]:
 def _unwrap(folder: str) -> str:
     """Archives often unpack `train/` into `train/train/`."""
     inner = os.path.join(folder, os.path.basename(folder))
-    return inner if names.list_folder(folder)[0] == [inner] else folder
+    return inner if names.subfolders(folder) == [inner] else folder
 
 
 def _labelled_files(folder: str, split: str, notes: list[str]) -> dict[str, str]:
@@ -89,7 +87,7 @@ def _class_of(folder: str) -> str:
 
 def _refuse_split_as_class(folder: str) -> None:
     """Taken for a class, or for part of one, a test set would be trained on."""
-    name, inner = names.parse(os.path.basename(folder)), names.list_folder(folder)[0]
+    name, inner = names.parse(os.path.basename(folder)), names.subfolders(folder)
     is_split = name.split and (inner or name == ("", "test", None))
     holds_splits = {"train"} < {names.parse(os.path.basename(path)).split for path in inner} - {
         None

@@ -10,6 +10,7 @@ import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.data import names
+from cnn.data.pictures import Picture
 from cnn.data.rows import blocks, guarded
 from cnn.data.rule import InputRule
 
@@ -119,7 +120,7 @@ def _expand_path(path: str, shape: tuple[int, ...]) -> Iterator[_Item]:
         if files := list(images_in(path)):
             yield from (_Item(file, file) for file in files)
         else:
-            yield _stored(search.parts_in_folder(path), path, shape)
+            yield _stored(search.parts_in_folder(path, text=len(shape) == 2), path, shape)
     elif not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", path)
     elif not os.path.isfile(path):  # a pipe can be read only once
@@ -159,7 +160,8 @@ def _read_pictures(rule: InputRule, items: Sequence[_Item], skip: bool) -> Itera
     from cnn.data.decoding import UnreadableError, decode, read_each
     from cnn.data.rendering import render
 
-    picture = rule.file_rule()
+    failed = all(isinstance(item.content, Exception) for item in items)
+    picture = Picture() if failed else rule.file_rule()  # a model of signals has none
     paper = np.full(picture.shape, 0 if picture.ink == "light" else 255, np.uint8)
 
     def read(item: _Item) -> Inputs:

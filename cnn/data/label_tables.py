@@ -16,10 +16,11 @@ from cnn.data.columns import Entry, read_labels
 from cnn.data.csvfile import Row, title
 from cnn.data.decoding import has_image_suffix, images_in
 from cnn.data.image_sets import read_files
+from cnn.data.layout import flat_shape
 from cnn.data.samples import Found, Request
 
 _DEPTH = 2
-_PIXEL_COLUMNS = 64  # so wide a table holds pixels, unless it names files with their suffixes
+_PIXEL_COLUMNS = 64  # a wider table with room for a square image is not searched for stems
 _FILE_TITLE = re.compile(r"file|name|path|image|img|photo|picture|id\b")
 _SPLIT_TITLE = re.compile(r"(data)?[ _]?(split|set|subset|usage|partition|phase)")
 _LABELS_NAME = re.compile(r"label|class|annot|target|truth|train")
@@ -43,17 +44,17 @@ class _Index:
         self._splits = {_split_of_folder(folder.removeprefix(root)) for folder in folders}
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for path in self.paths:
-            name = _parts(os.path.basename(path))[-1]
+            *_, folder, name = _parts(path)
             stem = os.path.splitext(name)[0]
-            for key in {name, stem}:
+            for key in {name, stem, f"{folder}/{name}", f"{folder}/{stem}"}:
                 self._by_name[key].append(path)
             if stem.isdigit():
-                self._by_name[f"/{stem.lstrip('0')}"].append(path)
+                self._by_name[f"#/#{stem.lstrip('0')}"].append(path)
 
     def candidates(self, cell: str) -> list[str]:
-        name = _parts(cell)[-1]
-        by_number = f"/{name.lstrip('0')}" if name.isdigit() else ""
-        return self._by_name.get(name) or self._by_name.get(by_number, [])
+        *folders, name = _parts(cell)
+        keys = ["/".join([*folders[-1:], name]), name, f"#/#{name.lstrip('0')}" * name.isdigit()]
+        return next(filter(None, map(self._by_name.get, keys)), [])
 
     def find(self, cell: str, table: str, split: str | None) -> str | None:
         """Of files with that name: the one on the given path, or else in the table's split."""
@@ -106,7 +107,9 @@ def find_tables(source: str) -> list[LabelTable]:
             with csvfile.open_table(path) as file:
                 separator, start = csvfile.preview(file)
                 named = any(has_image_suffix(cell) for row in start for cell in row.cells[:8])
-                if not named and max((row.width for row in start), default=0) > _PIXEL_COLUMNS:
+                width = max((row.width for row in start), default=0)
+                square = any(flat_shape(width - others) for others in range(4) if width > others)
+                if square and width > _PIXEL_COLUMNS and not named:
                     continue
                 index = index or _Index(root)
                 rows = list(csvfile.rows(csvfile.lines(file), separator)) if index.paths else []
@@ -120,7 +123,7 @@ def find_tables(source: str) -> list[LabelTable]:
 
 
 def _tables_in(folder: str, depth: int) -> Iterator[str]:
-    subfolders, files = names.list_folder(folder)
+    subfolders, files = names.list_folder(folder, r"\.(txt|[ct]sv|[gx]z)")
     for path in files:
         name = os.path.basename(path).lower()
         is_text = name.endswith(".txt") and (_LABELS_NAME.search(name) or names.parse(name).split)

@@ -36,7 +36,10 @@ def measure(blocks: Iterable[Array], name: str = "images") -> Levels:
 
 
 def is_whole(array: Array) -> bool:
-    return array.dtype.kind != "f" or bool((array == np.rint(array)).all())
+    if array.dtype.kind != "f":
+        return True
+    # The first row of fractions nearly always gives them away.
+    return all((part == np.rint(part)).all() for part in (array[:1], array[1:]))
 
 
 def black_and_white(levels: Levels, sample: Array) -> Ends | None:

@@ -4,8 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -43,7 +42,7 @@ def _role(folder: str) -> str | None:
 
 
 def _folders(folder: str, depth: int) -> Iterator[tuple[str, str]]:
-    for subfolder in names.list_folder(folder)[0]:
+    for subfolder in names.subfolders(folder):
         if role := _role(subfolder):
             yield role, subfolder
         elif depth > 1 and os.access(subfolder, os.R_OK | os.X_OK):
@@ -100,29 +99,11 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
     if request.task not in (None, "segmentation", "regression"):
         raise ValueError(f"{root} holds images and masks, which --task {request.task} cannot use")
     mask_of = {image: mask for split in pairs.values() for image, mask in split.items()}
-    as_images = request.task == "regression"
-    sizes, counted, errors = {}, {}, []
-
-    def survey(path: str) -> tuple[tuple[int, ...], tuple[masks.Mask, Array]]:
-        mask = masks.read_mask(mask_of[path], fractions=as_images)
-        with opened(path, path) as image:  # its orientation is known only once it is read
-            if sorted(image.size) != sorted(mask.values.shape):
-                raise _unlike(path, image.size[::-1], mask.values.shape)
-        return mask.values.shape, masks.count_values(
-            mask._replace(values=mask.values[:1]) if as_images else mask
-        )
-
-    for image, result in zip(mask_of, read_each(survey, list(mask_of), 4), strict=True):
-        if isinstance(result, UnreadableError):
-            errors.append(str(result))
-        else:
-            sizes[image], counted[mask_of[image]] = result
-    account_for(errors, len(mask_of), request.notes)
-    files = {
-        split: [image for image in images if image in sizes] for split, images in pairs.items()
-    }
+    sizes, counted = _survey(mask_of, request)
+    files = {key: [image for image in images if image in sizes] for key, images in pairs.items()}
     if not files["train"]:
-        raise ValueError(f"no training mask can be read: {errors[0]}")
+        raise ValueError(f"no training image and mask can be used: {request.notes[-1]}")
+    legend = None if request.task == "regression" else masks.Legend(counted)
     tile = _tile_size([sizes[image] for image in files["train"]])
 
     def cut(path: str, values: Array) -> Array:
@@ -132,23 +113,47 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
 
     count = sum(int(np.prod(-(-np.array(size) // tile))) for size in sizes.values())
     splits, rule = read_files(files, root, request, Tiling(tile, count, cut))
-    read: Callable[[str], Array]
-    if as_images:
-        channels = 3 if any(m.coloured or m.palette is not None for m, _ in counted.values()) else 1
-        classes, palette, dtype = None, None, np.dtype[Any](np.float32)
-        shape: tuple[int, ...] = (channels, *tile)
-        read = lambda path: _read_target(path, channels)  # noqa: E731
-    else:
-        legend = masks.Legend(counted)
-        classes, palette, dtype, shape = legend.classes, legend.palette, np.dtype(np.uint8), tile
-        read = lambda path: legend.indices(masks.read_mask(path))  # noqa: E731
+    channels = 3 if any(m.coloured or m.palette is not None for m, _ in counted.values()) else 1
     for split, samples in splits.items():
         paths = [mask_of[files[split][place]] for place in np.unique(samples.labels)]
-        parts = (_tiles(read(path), tile) for path in paths)
-        labels = collect(parts, (len(samples.labels), *shape), dtype)
-        groups = samples.labels if len(paths) < len(labels) else None
+        count = len(samples.labels)
+        if legend:
+            parts = (_tiles(legend.indices(masks.read_mask(path)), tile) for path in paths)
+            labels = collect(parts, (count, *tile), np.uint8)
+        else:
+            parts = (_tiles(_read_target(path, channels), tile) for path in paths)
+            labels = collect(parts, (count, channels, *tile), np.float32)
+        groups = samples.labels if len(paths) < count else None
         splits[split] = samples._replace(labels=labels, groups=groups)
-    return Found(splits, rule, request.task or "segmentation", classes, palette)
+    if legend:
+        return Found(splits, rule, "segmentation", legend.classes, legend.palette)
+    return Found(splits, rule, "regression")
+
+
+def _survey(
+    mask_of: dict[str, str], request: Request
+) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[masks.Mask, Array]]]:
+    """The size of each image that has a usable mask, and each such mask's `count_values`."""
+    as_images = request.task == "regression"
+
+    def survey(path: str) -> tuple[tuple[int, ...], tuple[masks.Mask, Array]]:
+        mask = masks.read_mask(mask_of[path], fractions=as_images)
+        size = mask.values.shape
+        with opened(path, path) as image:  # its orientation is known only once it is read
+            if sorted(image.size) != sorted(size):
+                raise _unlike(path, image.size[::-1], size)
+        if as_images:  # its values are many, and only its kind matters
+            mask = mask._replace(values=mask.values[:1, :1])
+        return size, masks.count_values(mask)
+
+    sizes, counted, errors = {}, {}, []
+    for image, result in zip(mask_of, read_each(survey, list(mask_of), 4), strict=True):
+        if isinstance(result, UnreadableError):
+            errors.append(str(result))
+        else:
+            sizes[image], counted[mask_of[image]] = result
+    account_for(errors, len(mask_of), request.notes)
+    return sizes, counted
 
 
 def _unlike(path: str, *sizes: tuple[int, ...]) -> UnreadableError:

@@ -61,15 +61,25 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def list_folder(folder: str) -> tuple[list[str], list[str]]:
-    """The paths of its subfolders and its files, in natural order, without hidden litter."""
+def list_folder(folder: str, suffix: str = "") -> tuple[list[str], list[str]]:
+    """The paths of its subfolders and its files, in natural order, without hidden litter.
+
+    With `suffix`, a pattern, only the files that end so are listed: sorting is most of the cost.
+    """
+    wanted = re.compile(f"(?i)({suffix})$").search
     with os.scandir(folder) as scan:
         entries = [e for e in scan if e.name[0] != "." and e.name.lower() not in _LITTER]
+    if suffix:
+        entries = [entry for entry in entries if entry.is_dir() or wanted(entry.name)]
     entries.sort(key=lambda entry: natural_order(entry.name))
     return (
         [entry.path for entry in entries if entry.is_dir() and not _leads_back(entry)],
         [entry.path for entry in entries if entry.is_file() or not os.path.exists(entry)],
     )
+
+
+def subfolders(folder: str) -> list[str]:
+    return list_folder(folder, "/")[0]
 
 
 def _leads_back(entry: os.DirEntry[str]) -> bool:

@@ -5,7 +5,6 @@ the scale of the training set's own numbers, and `apply` makes of those what the
 """
 
 import dataclasses
-import functools
 import math
 import reprlib
 from dataclasses import dataclass, replace
@@ -241,12 +240,14 @@ class InputRule:
         shades = (raw - _by_channel(unit.offset, seen)) / _by_channel(unit.scale, seen)
         return np.asarray(np.rint(np.clip(shades, 0, 1) * 255), np.uint8)
 
-    @functools.cached_property
+    @property
     def _divides(self) -> bool:
         """Whether any `uint8` is right for the network as it is, since that divides it by 255."""
         few_levels = self.values != "reals" and self.white is not None and self.white[0] < 255
-        gain, bias = self.pixel_scaling() or ((0,), (0,))
-        return not few_levels and np.allclose(np.multiply(gain, 255), 1) and np.allclose(bias, 0)
+        if few_levels or self.white is None or self.black != self.offset:
+            return False
+        spans = zip(self.offset, self.white, self.scale, strict=False)
+        return all(math.isclose(white - black, scale) for black, white, scale in spans)
 
     def _is_divided(self, array: Array) -> bool:
         """Whether these floats are pixels over 255, as the bare network takes them."""

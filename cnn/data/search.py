@@ -131,7 +131,7 @@ def _without_numbers(family: str) -> tuple[str, list[str]]:
 
 def data_files(folder: str, depth: int) -> Iterator[str]:
     """Every file that is named as data, in a folder and so many levels below it."""
-    subfolders, files = names.list_folder(folder)
+    subfolders, files = names.list_folder(folder, r"byte|idx\d?|\.(np[yz]|[ct]sv|[gx]z)")
     yield from filter(_format_by_name, files)
     for subfolder in subfolders if depth else ():
         if os.access(subfolder, os.R_OK | os.X_OK):
@@ -175,6 +175,6 @@ def _data_files(home: str) -> Iterator[tuple[str, str | None]]:
 
 def _homes(folder: str, depth: int) -> Iterator[str]:
     yield folder
-    for subfolder in names.list_folder(folder)[0] if depth else ():
+    for subfolder in names.subfolders(folder) if depth else ():
         if not _is_wrapper(subfolder) and os.access(subfolder, os.R_OK | os.X_OK):
             yield from _homes(subfolder, depth - 1)

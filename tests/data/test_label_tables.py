@@ -79,7 +79,7 @@ TAGS = np.array(["a", "b", "c"])
         (table(["file", *TAGS], files(), *FLAGS.T), {}),
         (table(["file", *TAGS], files(), *FLAGS.T.astype(bool)), {}),
         (table(["file", *TAGS], files(), *np.array(["", "x"])[FLAGS.T]), {}),
-        (table(["file", "age", *TAGS], files(), AGES, *FLAGS.T), {"target": ["A", "b", "c"]}),
+        (table(["file", "age", *TAGS], files(), AGES, *FLAGS.T), {"target": ["A", "b, c"]}),
         (table(["file", "tags"], files(), ["; ".join(TAGS[row > 0]) for row in FLAGS]), {}),
         (table(["file", "tags"], files(), ["|".join(TAGS[row > 0]) for row in FLAGS]), {}),
         (

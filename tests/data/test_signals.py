@@ -27,7 +27,14 @@ def test_rows_with_a_label(tmp_path, suffix, separator, label_last):
     np.savetxt(tmp_path / "new.csv", ROWS[:5], delimiter=",")
     np.save(tmp_path / "new.npy", ROWS[:5])
     expected = (ROWS[:5, None] - ROWS.mean()) / ROWS.std()
-    for form in (test, tmp_path / "new.csv", tmp_path / "new.npy", ROWS[:5], list(ROWS[:5])):
+    for form in (
+        test,
+        tmp_path,
+        tmp_path / "new.csv",
+        tmp_path / "new.npy",
+        ROWS[:5],
+        list(ROWS[:5]),
+    ):
         np.testing.assert_allclose(seen(data.rule, form), expected, atol=1e-4)
 
 
