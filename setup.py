@@ -95,8 +95,8 @@ def translate(module):
     """The C file for a module. A kernel file is translated once, and copied for each target."""
     if module.name == SHARED:
         product = CACHE / "_memoryviews.c"
-        options = CompilationOptions(shared_c_file_path=str(product), language_level=3)
-        make(product, [], Cython.__version__, lambda: generate_shared_module(options))
+        options = CompilationOptions(shared_c_file_path=str(product), module_name=SHARED)
+        make(product, [], (Cython.__version__, SHARED), lambda: generate_shared_module(options))
         return product
     source = module.sources[0]
     product = CACHE / Path(source).with_suffix(".c").name

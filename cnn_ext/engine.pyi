@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 MAX_PIECES: int
 MAX_PORTS: int
 openmp: bool
+splits_avx512: bool
 build_flags: str
 
 def cpu_supports(name: str) -> bool: ...

@@ -13,6 +13,7 @@ cdef extern from "host.h" nogil:
     const char* BUILD_FLAGS "CNN_BUILD_FLAGS"
     int omp_get_max_threads()
     int omp_get_num_procs()
+    bint cpu_splits_avx512()
     bint cpu_has_avx2()
     bint cpu_has_avx512()
     uint64_t enter_kernel_mode()
@@ -30,6 +31,7 @@ cdef enum:
     CYCLES_BETWEEN_SIGNALS = 500_000_000
 
 openmp = HAS_OPENMP
+splits_avx512 = cpu_splits_avx512()
 build_flags = BUILD_FLAGS.decode()
 
 cdef int thread_limit = 1

@@ -15,7 +15,14 @@
 
 /* enter_kernel_mode flushes denormals, rounds to nearest, masks traps, and returns the old mode. */
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <xmmintrin.h>
+/* AMD's family 19h, Zen 4, does each 512-bit operation in two halves. */
+static inline int cpu_splits_avx512(void) {
+    unsigned signature, b, c, d;
+    __cpuid(1, signature, b, c, d);
+    return __builtin_cpu_is("amd") && (signature >> 8 & 15) + (signature >> 20 & 255) == 0x19;
+}
 #define cpu_has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 #define cpu_has_avx512() (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
 static inline void restore_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
@@ -25,6 +32,7 @@ static inline uint64_t enter_kernel_mode(void) {
     return mode;
 }
 #else
+#define cpu_splits_avx512() 0
 #define cpu_has_avx2() 0
 #define cpu_has_avx512() 0
 #if defined(__aarch64__)

@@ -98,7 +98,10 @@ def test_an_unavailable_kernel_set_is_an_error(monkeypatch, cpu_runs_it, problem
 def test_avx512_hands_narrow_networks_to_avx2(monkeypatch, channels, expected):
     monkeypatch.setattr(runtime, "kernel_set", "avx512")
     monkeypatch.setattr(runtime, "load_kernels", str)
+    monkeypatch.setattr(runtime.engine, "splits_avx512", False)
     assert runtime.kernels_for(channels) == expected
+    monkeypatch.setattr(runtime.engine, "splits_avx512", True)
+    assert runtime.kernels_for(channels) == ("avx2" if channels == [6, 16] else expected)
 
 
 @threaded

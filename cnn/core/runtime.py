@@ -48,8 +48,10 @@ def kernels_for(channels: Iterable[int] = ()) -> Any:
     """The module for a network whose convolutions have these numbers of output channels.
 
     Vectors run across channels, so 16 lanes only add padding where 8 hold every convolution's.
+    Where they take twice as long as 8, it is enough that 8 hold one's and 16 the others'.
     """
-    if kernel_set == "avx512" and 0 < max(channels, default=0) <= 8:
+    counts, widest = sorted(channels), 16 if engine.splits_avx512 else 8
+    if kernel_set == "avx512" and counts and counts[0] <= 8 and counts[-1] <= widest:
         return load_kernels("avx2")
     return load_kernels(kernel_set)
 

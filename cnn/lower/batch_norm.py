@@ -71,7 +71,7 @@ def fold(plan: Plan, node: Node, bias: Parameter | None) -> Array:
     def make() -> Array:
         table = _new_table(plan, node.shape[0])
         shift = bias.storage if bias else plan.zeros(table.shape[1])
-        arguments = *_table_arguments(node, table), shift
+        arguments: tuple[Any, ...] = *_table_arguments(node, table), shift
         plan.add_setup(plan.kernels.NormTable(*arguments), "fold")
         return table
 

@@ -49,7 +49,7 @@ def start_plan(
     users = graph.users()
 
     def read(node: Node, port: int) -> Value:
-        padded = node.shape[0] >= FEW_CHANNELS or not _is_only_splat(node, users)
+        padded = not _is_only_splat(node, users) or node.shape[0] >= FEW_CHANNELS
         shape = (1, node.shape[0], node.size // node.shape[0]) if planar else node.shape
         value = plan.value(shape, input_gradient, padded=padded)
         return plan.read(value, port, node.arguments.get("shape"))

@@ -3,7 +3,8 @@
 #
 # A strip of neighbouring outputs stays in registers. For each line of the kernel, one load of an
 # input serves every tap that meets it. A line is a kernel row or, where that has an unusual width,
-# stride or dilation, a single tap. There is too little arithmetic to repay a padded copy.
+# stride or dilation, a single tap. There is too little arithmetic to repay a padded copy, so a
+# table holds the address of each pixel that a strip reads, and that of some zeros for the padding.
 #
 # Groups of a few channels work the same way, if whole groups fill a vector: there is then a line
 # for each in channel of the group too, which a permutation spreads over its group's lanes.
@@ -11,41 +12,46 @@
 from libc.string cimport memset
 
 from cnn_ext.conv.epilogue cimport Epilogue, finish_at
-from cnn_ext.conv.sweep cimport Axis, axis_of
+from cnn_ext.conv.sweep cimport Axis, axis_of, extent
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.tile.tile cimport Finish, finished
+from cnn_ext.vectors.maths cimport permute
 from cnn_ext.vectors.simd cimport (
-    LANES, at, claim, fetch, load, load_bits, mask, opaque, real, real_bits, splat, store, sums_at,
+    LANES, at, claim, fetch, load, load_bits, opaque, real, real_bits, splat, store, sums_at,
     unshared, vec, vector_start, vectors_in, vfma_into, whole_vectors,
 )
 
 import numpy as np
 
-
-cdef extern from "cnn_ext/vectors/lanes.h" nogil:
-    vec permute(vec value, mask lanes)
-
 cdef enum:
     LONGEST = 8  # strip; the other length is 7
     WIDEST = 7   # line
+    READS = 20   # pixels that a strip reads for one line, at most
+    NEAR_REALS = 65536  # a sample this small needs no prefetching
 
 cdef struct Line:
     Index row, column  # of its first input, from a position's own
     Index member       # the in channel, within its group
     Index weights      # where its first tap is, in rows of the weights
 
+# What one strip reads for a line that is on the image.
+cdef struct Reading:
+    real* weights  # or their partial sums
+    const real_bits* spread
+    const real* pixels[READS]
+
 # The sizes of the innermost loops. As constants, they keep the sums in registers.
 cdef struct Form:
-    int length, taps
-    Index step
+    int length, taps, step
     bint grouped, gradient
 
 cdef struct Strip:
-    const real* sample  # of the source
+    const Reading* readings
+    Index lines, shift  # the readings may be those of a strip `shift` reals before
+    const real* ahead  # the first pixel that the next strip is the first to read
     real* target
-    Index row, column, count  # in the source, and how many of its positions are real
+    Index count  # of its positions that are on the image
     Span vectors
-    real* weights  # or their partial sums
     Finish finish
 
 
@@ -60,7 +66,7 @@ cdef class DepthwiseSweep(Op):
     cdef const real_bits[:, ::1] spreads  # for each member, the permutation
     cdef real[:, ::1] weights
     cdef Index tap_step
-    cdef real zeros[16]
+    cdef const real[::1] zeros
 
     def __init__(self, Tensor source, Tensor target, down, across, Index members):
         self.source, self.target, self.tensors = source, target, (source, target)
@@ -81,35 +87,70 @@ cdef class DepthwiseSweep(Op):
                         + np.arange(members)[:, None]).astype(f"i{sizeof(real)}")
         self.strips = ceil_div(across.count, LONGEST)
         self.length = 7 if 7 * self.strips >= across.count else LONGEST
+        self.zeros = np.zeros(whole_vectors(source.pitch), f"f{sizeof(real)}")
+        self.scratch = Tensor(1, len(self.lines) * sizeof(Reading) // sizeof(real))
         self.max_parts = down.count * self.strips
         self.cost = (<double>source.count * down.count * across.count * source.pitch / LANES
                      * (0.6 * len(down.taps) * wide * members + 2))
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Index pitch = self.source.pitch, n, _, row, strip, column
-        cdef bint gradient = self.sums is not None
-        # The 1×1 convolution before it will have shared its work out by the same rule.
-        cdef bint by_channels = not gradient and self.height * self.width * job.count < pitch
+        cdef Index pitch = self.source.pitch, n, _, row, strip, column, left
+        cdef bint gradient = self.sums is not None, inside, was_inside
+        # The 1×1 convolutions around it share out their channels too if they have few pixels.
+        cdef bint by_channels = not gradient and 7 * self.height * self.width * job.count < pitch
         cdef Span mine = share(self.max_parts, job.part, 1 if by_channels else job.parts)
+        cdef real* weights = sums_at(self.sums, job) if gradient else &self.weights[0, 0]
+        cdef const real* sample
         cdef Strip s
         s.vectors = share(vectors_in(pitch), job.part, job.parts if by_channels else 1)
-        s.weights = sums_at(self.sums, job) if gradient else &self.weights[0, 0]
+        s.readings, s.ahead = <Reading*>at(self.scratch, job), NULL
         if gradient and job.fresh:
-            memset(s.weights, 0, self.sums.size * sizeof(real))
+            memset(weights, 0, self.sums.size * sizeof(real))
         for n in range(job.count):
-            s.sample = at(self.source, job) + n * self.source.size
+            sample, was_inside = at(self.source, job) + n * self.source.size, False
             row, strip = mine.start // self.strips, mine.start % self.strips
             for _ in range(mine.start, mine.stop):
                 column = strip * self.length
-                s.row, s.column = row * self.down.step, column * self.across.step
+                left = column * self.across.step + self.across.low
+                inside = left >= 0 and left + extent(&self.across, self.length) <= self.width
+                if inside and was_inside:
+                    s.shift += self.length * self.across.step * pitch
+                else:
+                    s.lines, s.shift = self.locate(job, sample, weights, row, column), 0
+                if self.source.size > NEAR_REALS:
+                    s.ahead = sample + pitch * (
+                        ((row - 1) * self.down.step + self.down.low + self.down.reach) * self.width
+                        + left + extent(&self.across, self.length))
                 s.count = min(self.across.count - column, self.length)
                 s.target = at(self.target, job) + n * self.target.size + pitch * (
                     (self.down.first + row * self.down.stride) * self.target_width
                     + self.across.first + column * self.across.stride)
                 self.visit(job, &s)
-                strip += 1
+                strip, was_inside = strip + 1, inside
                 if strip == self.strips:
-                    row, strip = row + 1, 0
+                    row, strip, was_inside = row + 1, 0, False
+
+    cdef Index locate(self, const Job* job, const real* sample, real* weights, Index row,
+                      Index column) noexcept nogil:
+        """Fills in the readings of the strip at that position, and returns their number."""
+        cdef Reading* readings = <Reading*>at(self.scratch, job)
+        cdef const Line* lines = <const Line*>&self.lines[0, 0]
+        cdef const real* zeros = &self.zeros[0]
+        cdef Index pitch = self.source.pitch, width = self.width, count = 0, k, i, y, x
+        cdef Index skip = self.across.step if self.taps == 1 else 1
+        cdef Index reads = (self.length - 1) * (1 if self.taps == 1 else self.across.step)
+        for k in range(self.lines.shape[0] - 1):
+            y, x = row * self.down.step + lines[k].row, column * self.across.step + lines[k].column
+            if not 0 <= y < self.height:
+                continue
+            readings[count].weights = weights + lines[k].weights * self.tap_step
+            readings[count].spread = &self.spreads[lines[k].member, 0]
+            for i in range(reads + self.taps):
+                readings[count].pixels[i] = (sample + (y * width + x) * pitch
+                                             if <size_t>x < <size_t>width else zeros)
+                x += skip
+            count += 1
+        return count
 
     cdef void visit(self, const Job* job, Strip* s) noexcept nogil:
         pass
@@ -149,7 +190,7 @@ cdef inline void with_line(DepthwiseSweep op, const Strip* s, bint gradient) noe
     cdef Index step = op.across.step
     if op.members > 1:
         if op.taps == 1:
-            with_length(op, s, Form(0, 1, step, True, gradient))
+            with_length(op, s, Form(0, 1, 1, True, gradient))
         elif step == 1:
             with_length(op, s, Form(0, 3, 1, True, gradient))
         else:
@@ -167,7 +208,7 @@ cdef inline void with_line(DepthwiseSweep op, const Strip* s, bint gradient) noe
     elif op.taps == 2:
         with_length(op, s, Form(0, 2, 1, False, gradient))
     else:
-        with_length(op, s, Form(0, 1, step, False, gradient))
+        with_length(op, s, Form(0, 1, 1, False, gradient))
 
 
 cdef inline void with_length(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
@@ -182,28 +223,33 @@ cdef inline void with_length(DepthwiseSweep op, const Strip* s, Form form) noexc
 cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
     """`strip` holds the outputs' sums or, for the weight gradient, dy."""
     cdef vec strip[LONGEST]
-    cdef Index pitch = op.source.pitch, step = op.across.stride * pitch, v, c, k
-    cdef Index next_row = op.down.stride * op.target_width * pitch
-    cdef const Line* lines = <const Line*>&op.lines[0, 0]
+    cdef Index pitch = op.source.pitch, step = op.across.stride * pitch, v, c, k, row
+    cdef Index tap_step = op.tap_step * op.members, fresh = form.length * op.across.step
     cdef real* y
     cdef int i
     for v in range(s.vectors.start, s.vectors.stop):
         c = vector_start(v, pitch)
         y = s.target + c
+        if s.ahead:  # in order, which the processor's own prefetching then follows
+            for row in range(op.down.step):
+                for k in range(fresh):
+                    fetch(s.ahead + row * op.width * pitch + (v * fresh + k) * LANES)
+            for i in range(form.length):
+                if form.gradient:
+                    fetch(y + (form.length + i) * step)
+                else:
+                    claim(y + (form.length + i) * step)
         for i in range(form.length):
             strip[i] = splat(0)
             if form.gradient and i < s.count:
-                strip[i] = load(y)
+                strip[i], y = load(y), opaque(y + step)
                 if c < v * LANES:
                     strip[i] = unshared(v, pitch, strip[i])
-                fetch(y + next_row)
-            elif not form.gradient:
-                strip[i] = load(s.finish.bias + c) if s.finish.bias else splat(0)
-                claim(y)
-            y = opaque(y + step)
-        for k in range(op.lines.shape[0] - 1):
-            if <size_t>(s.row + lines[k].row) < <size_t>op.height:
-                slide(op, s, &lines[k], c, strip, form)
+            elif not form.gradient and s.finish.bias:
+                strip[i] = load(s.finish.bias + c)
+        for k in range(s.lines):
+            slide(&s.readings[k], s.shift + c, s.readings[k].weights + c, tap_step, strip,
+                  s.count, form)
         y = s.target + c
         for i in range(0 if form.gradient else form.length):
             if i < s.count:
@@ -211,31 +257,26 @@ cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexc
                 y = opaque(y + step)
 
 
-cdef inline void slide(DepthwiseSweep op, const Strip* s, const Line* line, Index c, vec* strip,
-                       Form form) noexcept nogil:
+cdef inline void slide(const Reading* reading, Index offset, real* weights, Index tap_step,
+                       vec* strip, Index count, Form form) noexcept nogil:
     """strip[i] += x[i * step + j] * taps[j] or, for the gradient, taps[j] += x[…] * strip[i]."""
     cdef vec taps[WIDEST]
-    cdef vec value
-    cdef Index pitch = op.source.pitch, width = op.width, column = s.column + line.column
-    cdef Index skip = form.step if form.taps == 1 else 1
-    cdef Index step = 1 if form.taps == 1 else form.step
-    cdef Index tap_step = op.tap_step * (op.members if form.grouped else 1)
-    cdef const real* x = s.sample + ((s.row + line.row) * width + column) * pitch + c
-    cdef real* weights = s.weights + line.weights * op.tap_step + c
-    cdef int i, j
+    cdef vec x[READS]
+    cdef int step = form.step, i, j
     for j in range(form.taps):
         taps[j] = splat(0) if form.gradient else load(weights + j * tap_step)
-    for i in range((form.length - 1) * step + form.taps):
-        value = load(x if <size_t>column < <size_t>width else op.zeros)
-        x, column = opaque(x + skip * pitch), column + skip
-        if form.grouped:
-            value = permute(value, load_bits(&op.spreads[line.member, 0]))
+    for i in range(form.length):
+        if form.gradient and i == count:  # a dy of zero would turn an infinite x into NaN
+            break
         for j in range(form.taps):
-            if i >= j and (i - j) % step == 0 and (i - j) // step < form.length:
-                if form.gradient:
-                    taps[j] = vfma_into(value, strip[(i - j) // step], taps[j])
-                else:
-                    strip[(i - j) // step] = vfma_into(value, taps[j], strip[(i - j) // step])
+            if i == 0 or j >= form.taps - step:
+                x[i * step + j] = load(reading.pixels[i * step + j] + offset)
+                if form.grouped:
+                    x[i * step + j] = permute(x[i * step + j], load_bits(reading.spread))
+            if form.gradient:
+                taps[j] = vfma_into(x[i * step + j], strip[i], taps[j])
+            else:
+                strip[i] = vfma_into(x[i * step + j], taps[j], strip[i])
     for j in range(form.taps if form.gradient else 0):
         store(weights + j * tap_step, load(weights + j * tap_step) + taps[j])
 

@@ -12,7 +12,7 @@ from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
-from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product
+from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product, Range
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.copying cimport copy_rows
 from cnn_ext.vectors.max2x2 cimport halve_rows
@@ -20,6 +20,10 @@ from cnn_ext.vectors.simd cimport LANES, at, real, sums_at, whole_vectors
 
 cdef enum:
     NEAR_REALS = 32768  # a tensor or weights this small are likely to be in the level-2 cache
+
+
+cdef inline Range part_of(Range whole, Index part, Index parts) noexcept nogil:
+    return Range(whole.start + part * (whole.size // parts), whole.size // parts)
 
 
 cdef class Correlate(Filter):
@@ -37,7 +41,7 @@ cdef class Correlate(Filter):
             self.target_pixels = offsets(self.band * across.count, target.pitch)
         else:
             self.target_pixels = self.block_offsets(
-                target.size, down.stride * target.width * target.pitch,
+                target.size, down.stride * self.target_width * target.pitch,
                 across.stride * target.pitch)
 
     cdef void visit(self, const Job* job, const Block* block, Span columns) noexcept nogil:
@@ -58,12 +62,15 @@ cdef class Correlate(Filter):
         cdef Index group, channel, size = packed_size(self.depth, self.outputs)
         p.a_rows, p.rows = &self.pixels[0], block.pixels
         p.far = self.target.size > NEAR_REALS
+        p.far_b = self.packed.shape[0] > max(<Index>NEAR_REALS, block.upcoming.size)
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
             p.c, p.columns = block.target + channel, min(p.columns, self.target.pitch - channel)
             p.finish = finish_at(self.epilogue, self.target, p.c, channel, job)
-            if self.packed.shape[0] > NEAR_REALS:
-                p.next_b = p.b + ceil_div(p.columns, PANEL) * p.b_panel
+            if p.far_b:
+                p.wanted = Range(p.b + ceil_div(p.columns, PANEL) * p.b_panel, p.b_panel)
+            else:
+                p.wanted = part_of(block.upcoming, group, self.groups)
             multiply(p)
             p.a, p.b = p.a + self.inputs, p.b + size
         if self.epilogue.late:
@@ -122,10 +129,14 @@ cdef class DirectWeightGradient(GradientSweep):
         cdef Span taps = share(self.depth, job.block, 1 if by_panels else job.blocks)
         cdef Index panel, group, column
         cdef const real* x = block.window
+        cdef Range wanted = Range(NULL, block.pixels * self.target.pitch)
         cdef Product p = empty_product()
         p.a_rows, p.a_steps = &self.taps[taps.start], &self.pixels[0]
         p.c_rows, p.rows = &self.sums_rows[taps.start], taps.stop - taps.start
         p.depth, p.bfloat16, p.far = block.pixels, self.bfloat16, self.sums.size > NEAR_REALS
+        wanted.start = block.target + wanted.size  # the next block of dy, or of x if that is larger
+        if not block.upcoming.size < wanted.size <= 4 * NEAR_REALS:
+            wanted = block.upcoming
         if self.bfloat16:
             count = block.samples if block.samples > 1 else block.rows
             p.depth = ceil_div(count, 2) * (block.pixels // count)
@@ -135,6 +146,7 @@ cdef class DirectWeightGradient(GradientSweep):
             p.a, p.columns = x + group * self.inputs, min(self.sums.pitch - column, <Index>PANEL)
             p.c = sums_at(self.sums, job) + group * self.sums.pitch + column
             p.finish.addend = NULL if block.first and job.fresh else p.c
+            p.wanted = part_of(wanted, panel - panels.start, panels.stop - panels.start)
             self.pack_dy(job, block, block.target + group * self.outputs + column, &p)
             multiply(&p)
 

@@ -47,7 +47,7 @@ cdef class PatchSweep(GradientSweep):
         if job.fresh:
             memset(sums_at(self.sums, job) + outputs.start * size, 0,
                    (outputs.stop - outputs.start) * size * sizeof(real))
-        self.sweep(job, share(self.target.height, job.part, job.parts), outputs)
+        self.sweep(job, share(self.down.count >> self.pooled, job.part, job.parts), outputs)
 
     cdef Span outputs_of(self, const Job* job) noexcept nogil:
         cdef Span outputs = share(self.max_blocks, job.block, job.blocks)

@@ -2,6 +2,7 @@
 
 from cnn_ext.conv.epilogue cimport Epilogue
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor
+from cnn_ext.tile.tile cimport Range
 from cnn_ext.vectors.simd cimport real
 
 # Position i of `count` reads the source at low + skip * (i * step + (0 .. reach - 1)), and writes
@@ -13,6 +14,7 @@ cdef struct Axis:
 cdef struct Block:
     const real* window  # what they read
     real* target        # where the first one's result goes
+    Range upcoming      # what the next block will read of the source, if that is worth fetching
     Index samples, rows, pixels
     bint first          # of its job
 
@@ -30,6 +32,7 @@ cdef Index affordable_sums(Index size, Index pixels, Index pixels_each)
 cdef class Sweep(Op):
     cdef Tensor source, target
     cdef Axis down, across
+    cdef Index height, width, target_width  # the first two of the source
     cdef Index groups, inputs, outputs  # channels of one group
     cdef Index block_samples, block_rows
     cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample

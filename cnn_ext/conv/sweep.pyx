@@ -27,6 +27,10 @@ cdef bint overhangs(const Axis* axis, Index size):
     return axis.low < 0 or axis.low + extent(axis, axis.count) > size
 
 
+cdef bint is_pointwise(walk, Index size):
+    return (walk.count, walk.step, walk.stride, list(walk.offsets)) == (size, 1, 1, [0])
+
+
 cdef void skip_unread(Axis* axis):
     """A copy of what a strided 1×1 kernel reads can leave the other pixels out."""
     if axis.reach == 1:
@@ -53,6 +57,11 @@ cdef class Sweep(Op):
                  Index pixels=96, Index gap=0, bint paired=False):
         self.source, self.target, self.tensors = source, target, (source, target)
         self.down, self.across, self.groups = axis_of(down), axis_of(across), groups
+        self.height, self.width, self.target_width = source.height, source.width, target.width
+        if not pooled and is_pointwise(down, self.height) and is_pointwise(across, self.width):
+            # As one column, the pixels can be cut into blocks and shared out more evenly.
+            self.height, self.width, self.target_width = self.height * self.width, 1, 1
+            self.down.count, self.across.count = self.height, 1
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
         self.pooled, self.paired, self.pitch = pooled, paired, source.pitch + gap
         if paired:
@@ -61,18 +70,19 @@ cdef class Sweep(Op):
 
         # A block fits the level-1 cache, unless that leaves too few pixels to reuse the weights.
         reals = max(source.pitch * down.step * across.step, target.pitch * across.stride)
-        rows = min(max(BLOCK_REALS // reals, pixels), 1024) // across.count
-        self.block_rows = ceil_div(down.count, ceil_div(down.count, max(rows, 1)))
-        self.block_rows += (pooled or self.block_rows > 1) and self.block_rows % 2
-        self.block_samples = min(max(rows // down.count, 1), source.count)
-        self.copied = (gap or paired or overhangs(&self.down, source.height)
-                       or overhangs(&self.across, source.width))
-        self.line, self.plane = source.width * self.pitch, source.size
+        rows = max(min(max(BLOCK_REALS // reals, pixels), 1024) // self.across.count, 1)
+        self.block_samples = min(max(rows // self.down.count, 1), source.count)
+        rows = ceil_div(self.down.count, ceil_div(self.down.count, rows))
+        multiple = 6 if self.across.count == 1 else 2 if pooled or rows > 1 else 1  # tiles, pairs
+        self.block_rows = min(ceil_div(rows, multiple) * multiple, self.down.count)
+        self.copied = (gap or paired or overhangs(&self.down, self.height)
+                       or overhangs(&self.across, self.width))
+        self.line, self.plane = self.width * self.pitch, source.size
         if self.copied:
             skip_unread(&self.down)
             skip_unread(&self.across)
-            self.line = extent(&self.across, across.count) * self.pitch
-            self.plane = extent(&self.down, min(self.block_rows, down.count)) * self.line
+            self.line = extent(&self.across, self.across.count) * self.pitch
+            self.plane = extent(&self.down, self.block_rows) * self.line
             self.reserve(self.block_samples * self.plane + LANES)
 
         self.pixels = self.block_offsets(self.plane, self.down.step * self.line,
@@ -94,12 +104,13 @@ cdef class Sweep(Op):
 
     cdef block_offsets(self, Index sample_step, Index row_step, Index column_step):
         return outer_sum(np.arange(self.block_samples) * sample_step,
-                         np.arange(min(self.block_rows, self.down.count)) * row_step,
+                         np.arange(self.block_rows) * row_step,
                          np.arange(self.across.count) * column_step)
 
     cdef void sweep(self, const Job* job, Span rows, Span chosen) noexcept nogil:
         """`rows` are counted in pairs if `pooled`."""
         cdef Index n = 0, row
+        cdef Index line = self.down.step * self.down.skip * self.width * self.source.pitch
         cdef Block block
         rows.start, rows.stop = rows.start << self.pooled, rows.stop << self.pooled
         cdef bint all_rows = rows.stop - rows.start == self.down.count
@@ -112,8 +123,13 @@ cdef class Sweep(Op):
                 block.pixels = block.samples * block.rows * self.across.count
                 block.window = self.window(job, n, block.samples, row, block.rows)
                 block.target = at(self.target, job) + n * self.target.size + self.target.pitch * (
-                    (self.down.first + (row >> self.pooled) * self.down.stride) * self.target.width
+                    (self.down.first + (row >> self.pooled) * self.down.stride) * self.target_width
                     + self.across.first)
+                block.upcoming.size = block.samples * block.rows * line
+                block.upcoming.start = (at(self.source, job) + n * self.source.size + row * line
+                                        + block.upcoming.size)
+                if self.source.size < 2 * BLOCK_REALS or block.upcoming.size > 16 * BLOCK_REALS:
+                    block.upcoming.size = 0
                 self.visit(job, &block, chosen)
                 row, block.first = row + block.rows, False
             n += block.samples
@@ -122,14 +138,14 @@ cdef class Sweep(Op):
                             Index rows) noexcept nogil:
         """What a block reads: in place, or copied into a border of zeros."""
         cdef const real* source = at(self.source, job) + first * self.source.size
-        cdef Index pitch = self.source.pitch, line = self.source.width * pitch
+        cdef Index pitch = self.source.pitch, line = self.width * pitch
         cdef Index top = row * self.down.step * self.down.skip + self.down.low
         if not self.copied:
             return source + top * line + self.across.low * pitch
         cdef Index height = extent(&self.down, rows), _, i, j
         cdef Index width = extent(&self.across, self.across.count)
-        cdef Span ys = on_image(&self.down, top, height, self.source.height)
-        cdef Span xs = on_image(&self.across, self.across.low, width, self.source.width)
+        cdef Span ys = on_image(&self.down, top, height, self.height)
+        cdef Span xs = on_image(&self.across, self.across.low, width, self.width)
         cdef Index tall = ys.stop - ys.start, wide = xs.stop - xs.start
         cdef real* window = at(self.scratch, job)
         cdef real* corner = window + ys.start * self.line + xs.start * self.pitch
@@ -173,16 +189,19 @@ cdef class Filter(Sweep):
                          200 if packed.shape[0] > 16 * BLOCK_REALS else 96, 0, bfloat16)
         self.packed, self.epilogue = packed, epilogue
         self.tensors += epilogue.tensors
-        self.max_parts = max(down.count >> self.pooled, ceil_div(self.outputs, PANEL))
+        self.max_parts = max(self.down.count >> self.pooled, ceil_div(self.outputs, PANEL))
         self.grain = ceil_div(48, down.count * across.count) if far else 1
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span rows, columns
         cdef Index height = self.down.count >> self.pooled
-        # Each thread reads all that is not shared out, so share out the larger of the two.
-        cdef bint by_rows = self.source.size * job.count > self.packed.shape[0]
+        # By rows, each thread reads all the weights. By columns, it trades pixels with the others.
+        cdef bint by_rows = (self.source.size + self.target.size) * job.count > self.packed.shape[0]
+        cdef Index most = ceil_div(ceil_div(self.outputs, PANEL), job.parts) * PANEL
+        cdef bint uneven = 5 * most * job.parts > 6 * self.outputs and height >= 24 * job.parts
         share_product(height, whole_vectors(self.outputs),
-                      self.groups > 1 or (by_rows and height >= job.parts), job, &rows, &columns)
+                      self.groups > 1 or uneven or (by_rows and height >= job.parts), job, &rows,
+                      &columns)
         if columns.start < columns.stop:
             self.sweep(job, rows, columns)
 
@@ -196,7 +215,7 @@ cdef class Filter(Sweep):
             for row in range(block.rows):
                 self.epilogue.run_late(
                     block.target + n * self.target.size
-                    + row * self.down.stride * self.target.width * pitch,
+                    + row * self.down.stride * self.target_width * pitch,
                     self.across.count, self.across.stride * pitch, channels)
 
 
@@ -214,4 +233,4 @@ cdef class GradientSweep(Sweep):
         cdef Tensor dy = self.target
         cdef Index sets = affordable_sums(sums.size, dy.count * dy.height * dy.width, pixels_each)
         self.sums, self.grain = sums, ceil_div(dy.count, sets)
-        self.max_parts = max(1, min(dy.height, sets // dy.count))
+        self.max_parts = max(1, min(self.down.count >> self.pooled, sets // dy.count))

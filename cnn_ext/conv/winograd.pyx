@@ -8,7 +8,9 @@ from cnn_ext.conv.tiling cimport Place, Planes, Tiled, move_on, place_of, plane_
 from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
-from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Finish, Product, finished, share_product
+from cnn_ext.tile.tile cimport (
+    PANEL, RUN_STEPS, Finish, Product, Range, finished, share_product,
+)
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.max2x2 cimport knock_out, largest_of, unless_rectified
 from cnn_ext.vectors.simd cimport (
@@ -67,7 +69,6 @@ cdef class WinogradCorrelate(Tiled):
                                      self.source_plane)
         cdef Index count = job.count * self.tiles, blocks, block, _
         cdef Index weights_plane = plane_size(packed_size(self.depth, self.target.pitch))
-        cdef bint far = self.packed.shape[0] > NEAR_WEIGHTS
         cdef Product p = empty_product()
         share_product(count, self.target.pitch, 4 * count >= self.target.pitch, job, &mine,
                       &columns)
@@ -75,6 +76,7 @@ cdef class WinogradCorrelate(Tiled):
         p.c_rows, p.depth, p.bfloat16 = &self.target_rows[0], self.depth, self.bfloat16
         p.columns, p.b_step = columns.stop - columns.start, panel_step(self.target.pitch)
         p.b_panel, p.in_runs = p.depth * p.b_step, p.depth % RUN_STEPS == 0
+        p.far_b = self.packed.shape[0] > NEAR_WEIGHTS
         blocks = ceil_div(mine.stop - mine.start, self.block)
         for block in range(blocks):
             tiles = share(mine.stop - mine.start, block, blocks)
@@ -85,7 +87,7 @@ cdef class WinogradCorrelate(Tiled):
             p.a, p.c = patches.data, products + columns.start
             p.b = &self.packed[columns.start // PANEL * p.b_panel]
             for _ in range(self.points):
-                p.next_b = p.b + weights_plane if far else NULL
+                p.wanted = Range(p.b + weights_plane, p.b_panel if p.far_b else 0)
                 multiply(&p)
                 p.a, p.b, p.c = p.a + patches.plane, p.b + weights_plane, p.c + self.target_plane
             if self.patch == 4:

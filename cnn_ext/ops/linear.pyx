@@ -9,7 +9,7 @@ from cnn_ext.tile.product cimport empty_product, multiply, offsets
 from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Product, share_product
 from cnn_ext.vectors.copying cimport Grid, grid, move
 from cnn_ext.vectors.simd cimport (
-    LANES, at, lane, load, only_first, real, relu, splat, sum_each, vec, vfma,
+    LANES, TILE_VECTORS, at, lane, load, only_first, real, relu, splat, sum_each, vec, vfma_into,
 )
 
 cdef enum:
@@ -21,21 +21,28 @@ cdef enum:
 cdef inline void dot_tile(const real* x, Index x_step, const real** weights, Index length,
                           int samples, vec* results) noexcept nogil:
     """Lanes 0 to 3 of results[n] become row n of x dotted with each of four rows of weights."""
-    cdef vec sums[3][4]
-    cdef vec rows[3]
-    cdef vec weight
+    cdef vec sums[6][4]
+    cdef vec rows[4]
+    cdef vec weight, value
     cdef Index v, tail = length - length % LANES
     cdef int n, o
     for n in range(samples):
         for o in range(4):
             sums[n][o] = splat(0)
     for v in range(length // LANES):
-        for n in range(samples):
+        for n in range(samples if samples < 4 else 0):  # the fewer stay in registers
             rows[n] = load(x + n * x_step + v * LANES)
         for o in range(4):
             weight = load(weights[o] + v * LANES)
-            for n in range(samples):
-                sums[n][o] = vfma(rows[n], weight, sums[n][o])
+            if samples < 4:
+                for n in range(samples):
+                    sums[n][o] = vfma_into(rows[n], weight, sums[n][o])
+            else:
+                rows[o] = weight
+        for n in range(0 if samples < 4 else samples):
+            value = load(x + n * x_step + v * LANES)
+            for o in range(4):
+                sums[n][o] = vfma_into(value, rows[o], sums[n][o])
     if tail < length:
         for o in range(4):
             weight = load(weights[o] + tail)
@@ -94,7 +101,7 @@ cdef class LinearForward(Dense):
         cdef const real* x = at(self.inputs, job) + samples.start * step + start
         cdef real* y = at(self.outputs, job) + samples.start * self.outputs.size + output
         cdef const real* weights[4]
-        cdef vec results[3]
+        cdef vec results[6]
         cdef vec bias = splat(0), value
         cdef int o
         for o in range(4):
@@ -103,7 +110,10 @@ cdef class LinearForward(Dense):
             bias = load(&self.bias[output])
         while left:
             height = 2 if left == 4 else min(left, 3)
-            if height == 3:
+            if TILE_VECTORS == 4 and left >= 6 and left != 7:
+                height = 6
+                dot_tile(x, step, weights, length, 6, results)
+            elif height == 3:
                 dot_tile(x, step, weights, length, 3, results)
             elif height == 2:
                 dot_tile(x, step, weights, length, 2, results)

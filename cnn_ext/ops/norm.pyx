@@ -22,6 +22,17 @@ from cnn_ext.vectors.sums cimport PixelOp, next_run, sum_strided
 cdef enum:
     FORWARD, SUMS, BACKWARD
 
+cdef enum:
+    FAR_REALS = 1 << 20  # a batch this large has left the cache when the next stage reads it
+    FETCHED_AHEAD = 512
+
+cdef struct Run:
+    const real* x
+    const real* dy
+    real* out
+    vec p, q
+    bint from_batch
+
 
 cdef class NormMoments(PixelOp):
     """Partial sums of x - origin and of its square, in doubles. The origin is the first pixel."""
@@ -231,42 +242,54 @@ cdef inline void with_activation(NormPass op, const Job* job, Index offset, Inde
 
 cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index pixels, int kind,
                               int function) noexcept nogil:
-    cdef const real* x = at(op.x, job) + offset
-    cdef const real* dy = at(op.second, job) + offset
-    cdef real* out = at(op.third, job) + offset
+    """Main memory is quickest in order. Else a vector of channels keeps its columns at hand."""
+    cdef Run run = Run(at(op.x, job) + offset, at(op.second, job) + offset,
+                       at(op.third, job) + offset, splat(op.p), splat(op.q), op.from_batch)
+    cdef const real* table = &op.table[0, 0]
     cdef real* sums
-    cdef Index pitch = op.x.pitch, v, start, i, here, ahead
-    cdef bint from_batch = op.from_batch
+    cdef Index pitch = op.x.pitch, columns = op.table.shape[1], v, start, i
     cdef Channels c
-    cdef vec value, gradient, dbeta, dgamma, p = splat(op.p), q = splat(op.q)
+    cdef vec gradient, dbeta, dgamma
+    if kind != SUMS and op.x.size * op.x.count > FAR_REALS and pitch == columns:
+        for i in range(pixels):
+            for v in range(pitch // LANES):
+                start = i * pitch + v * LANES
+                visit_vector(&run, channels_of(table + v * LANES, columns), start,
+                             start + FETCHED_AHEAD, kind, function)
+        return
     for v in range(vectors_in(pitch)):
         start = vector_start(v, pitch)
-        c = channels_of(&op.table[0, start], op.table.shape[1])
+        c = channels_of(table + start, columns)
         dbeta, dgamma = splat(0), splat(0)
         for i in range(pixels):
-            here, ahead = i * pitch + start, next_run(pitch, pixels, v, i)
-            fetch(x + ahead)
-            value = load(x + here)
-            if kind != SUMS:
-                claim(out + ahead)
-            if kind == FORWARD:
-                value = normalised(c, value)
-                store(out + here, value if function < 0 else activate(function, value, p, q))
-                continue
-            fetch(dy + ahead)
-            gradient = load(dy + here)
-            if function >= 0:
-                gradient = differentiate(function, normalised(c, value), gradient, p, q)
+            gradient = visit_vector(&run, c, i * pitch + start, next_run(pitch, pixels, v, i), kind,
+                                    function)
             if kind == SUMS:
-                dbeta, dgamma = dbeta + gradient, dgamma + gradient * xhat(c, value)
-            elif from_batch:
-                store(out + here, less_means(c, value, gradient) * c.scale)
+                dbeta = dbeta + gradient
+                dgamma = dgamma + gradient * xhat(c, load(run.x + i * pitch + start))
             else:
-                store(out + here, gradient * c.scale)
+                claim(run.out + next_run(pitch, pixels, v, i))
         if kind == SUMS:
             sums = sums_at(op.sums, job) + start
             store(sums, load(sums) + unshared(v, pitch, dbeta))
             store(sums + op.sums.pitch, load(sums + op.sums.pitch) + unshared(v, pitch, dgamma))
+
+
+cdef inline vec visit_vector(const Run* run, Channels c, Index here, Index ahead, int kind,
+                             int function) noexcept nogil:
+    """Stores y or dx. For the sums, it returns the gradient behind the activation."""
+    cdef vec x = load(run.x + here), y = normalised(c, x), dy
+    fetch(run.x + ahead)
+    if kind == FORWARD:
+        store(run.out + here, y if function < 0 else activate(function, y, run.p, run.q))
+        return y
+    fetch(run.dy + ahead)
+    dy = load(run.dy + here)
+    if function >= 0:
+        dy = differentiate(function, y, dy, run.p, run.q)
+    if kind == BACKWARD:
+        store(run.out + here, (less_means(c, x, dy) if run.from_batch else dy) * c.scale)
+    return dy
 
 
 cdef class NormGradients(Op):

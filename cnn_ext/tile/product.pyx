@@ -3,7 +3,7 @@
 from libc.string cimport memcpy, memset
 
 from cnn_ext.engine cimport Index, Job, Op, ceil_div
-from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, TALLEST, Product, finished, tile_column
+from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, TALLEST, Product, Range, finished, tile_column
 from cnn_ext.vectors.bfloat16 cimport PAIRS_ARE_EMULATED, pairs_are_faster, pairs_are_native
 from cnn_ext.vectors.simd cimport (
     LANES, TILE_VECTORS, lane, load, real, splat, store, vec, vfma,
@@ -40,9 +40,12 @@ cdef void multiply_panels(const Product* product) noexcept nogil:
             multiply_ragged(&p, left)
             return
         left -= width * LANES
-        if p.next_b:
-            p.next_b = p.b + p.b_panel if left else product.next_b
+        if p.far_b:
+            p.wanted = Range(p.b + p.b_panel, p.b_panel) if left else product.wanted
+        elif left:
+            p.wanted.size = product.wanted.size // ceil_div(product.columns, PANEL)
         multiply_in_depths(&p, width)
+        p.wanted.start += p.wanted.size
         p.b += p.b_panel if width == TILE_VECTORS else width * LANES
         p.c += width * LANES
         if p.finish.bias:
@@ -104,8 +107,9 @@ cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil
         last = done == product.depth
         p.finish.bias = product.finish.bias if last else NULL
         p.finish.clamps = product.finish.clamps and last
-        if p.next_b:
-            p.next_b = product.next_b if last else product.b + done * product.b_step
+        if p.far_b:
+            p.wanted.start = product.wanted.start if last else product.b + done * product.b_step
+            p.wanted.size = min(product.wanted.size, most * p.b_step)
         multiply_panel(&p, width)
         p.accumulate, p.far, p.finish.addend = True, False, NULL
 

@@ -14,8 +14,9 @@
 # With `bfloat16`, each entry of A and B is a pair (see bfloat16.h), and * is their dot product.
 #
 # The rest only saves time. `in_runs` promises that a_steps is made of runs of RUN_STEPS
-# neighbouring offsets. `far` says that C and the addend are unlikely to be in cache. `next_b` is
-# the panel that the next product will need from main memory.
+# neighbouring offsets. `far` says that C and the addend are unlikely to be in cache. `wanted` is
+# memory that will be read next, which the tiles fetch a little at a time as they go. With `far_b`,
+# it is only fetched during the last panel of B, and each panel before that fetches the next.
 
 from cnn_ext.engine cimport Index, Job, Span, ceil_div, share
 from cnn_ext.vectors.bfloat16 cimport dot_pairs_into
@@ -33,7 +34,7 @@ cdef extern from *:
 cdef enum:
     TALLEST = 9  # rows of a tile that is one vector wide
     RUN_STEPS = 8
-    FETCHED_STEPS = 3  # of the next panel of B, in each run
+    FETCHED_STEPS = 3  # a run fetches as much as this many of its steps read of B
 
 # What happens to a sum on its way from a register to memory. Either pointer may be NULL.
 cdef struct Finish:
@@ -42,17 +43,22 @@ cdef struct Finish:
     real low, high
     bint clamps
 
+cdef struct Range:
+    const real* start
+    Index size
+
 cdef struct Product:
     const real* a
     const Index* a_rows
     const Index* a_steps
     const real* b
-    const real* next_b
     Index b_step, b_panel
     real* c
     const Index* c_rows
     Index rows, depth, columns
     Finish finish
+    Range wanted
+    bint far_b
     bint accumulate, bfloat16, in_runs, far
 
 # A tile's sizes and kind. As constants, they keep its sums in registers.
@@ -89,7 +95,7 @@ cdef inline void advance_tile(vec[4]* sums, const real** rows, Index step, const
                 sums[m][n] = vfma_into(a, b[n], sums[m][n])
 
 
-cdef inline void sum_steps(const Product* p, const Index* a_rows, vec[4]* sums,
+cdef inline void sum_steps(const Product* p, const Index* a_rows, vec[4]* sums, const real* ahead,
                            Form form) noexcept nogil:
     cdef const real* rows[TALLEST]
     cdef const real* b = p.b
@@ -100,6 +106,9 @@ cdef inline void sum_steps(const Product* p, const Index* a_rows, vec[4]* sums,
     for m in range(form.height):
         rows[m] = opaque(p.a + a_rows[m])
     while True:
+        if form.width > 1 and ahead:
+            fetch(ahead)
+            ahead += LINE
         advance_tile(sums, rows, step[0], b, form)
         step, b = step + 1, b + b_step
         if step == stop:
@@ -151,7 +160,7 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
     if form.in_runs:
         sum_runs(p, a_rows, sums, ahead, form)
     else:
-        sum_steps(p, a_rows, sums, form)
+        sum_steps(p, a_rows, sums, ahead, form)
     fence()  # C's addresses, if worked out before the loop, would spill from their registers
     if p.finish.bias:
         for n in range(form.width):
@@ -177,13 +186,14 @@ cdef inline void tile_column(const Product* p, int width, bint in_runs,
     cdef Index c_last[TALLEST]
     cdef const Index* a_rows = p.a_rows
     cdef const Index* c_rows = p.c_rows
-    cdef const real* ahead = p.next_b
-    cdef Index left = p.rows, m
+    cdef const real* ahead
+    cdef Index left = p.rows, fetched = 0, m
     cdef Form tall, low
     tall.height, tall.width = TALLEST if width == 1 else 6, width
     tall.in_runs, tall.bfloat16 = in_runs, bfloat16
     low, low.height = tall, 4
     while left > 0:
+        ahead = p.wanted.start + fetched if fetched < p.wanted.size else NULL
         # Eight sums hide the latency of an FMA, so a tile of fewer would be no faster.
         if left < (tall.height if width == 1 or left == 5 else 4):
             for m in range(tall.height):
@@ -196,9 +206,10 @@ cdef inline void tile_column(const Product* p, int width, bint in_runs,
             tile(p, a_rows, c_rows, ahead, low)
             m = low.height
         a_rows, c_rows, left = a_rows + m, c_rows + m, left - m
-        if in_runs and ahead:
-            ahead += p.depth // RUN_STEPS * FETCHED_STEPS * width * LANES
-            ahead = ahead if ahead < p.next_b + p.depth * width * LANES else NULL
+        if in_runs:
+            fetched += p.depth // RUN_STEPS * FETCHED_STEPS * width * LANES
+        else:
+            fetched += p.depth * LINE
 
 
 cdef inline void share_product(Index rows, Index columns, bint by_rows, const Job* job,

@@ -26,11 +26,14 @@ def _axes(node: Node, inputs: Shape, outputs: Shape) -> tuple[Axis, Axis]:
     return down, across
 
 
-def lower_conv(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
+def convolution_of(plan: Plan, node: Node, x: Value) -> Convolution:
     y = plan.value(windows.conv_shape(node))
-    axes, groups = _axes(node, x.shape, y.shape), node.arguments["groups"]
-    conv = Convolution(node.weights["weight"], axes, groups, x, y)
-    return _lower(plan, node, conv, x, residual, transposed=False)
+    axes = _axes(node, x.shape, y.shape)
+    return Convolution(node.weights["weight"], axes, node.arguments["groups"], x, y)
+
+
+def lower_conv(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
+    return _lower(plan, node, convolution_of(plan, node, x), x, residual, transposed=False)
 
 
 def lower_conv_transpose(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
@@ -60,7 +63,7 @@ def _lower(
     activation = next((one for one in node.fused if one.op in shapes.UNARY), None)
     # Only ReLU's slope follows from what the epilogue stores.
     later = activation if activation and y.needs_gradient and activation.op != "relu" else None
-    function = activation_of(plan, activation) if activation and not later else (-1, 0, 0)
+    function, p, q = activation_of(plan, activation) if activation and not later else (-1, 0, 0)
     scale, shift, table = None, bias.storage if bias else None, None
     if norm:
         table = batch_norm.fold(plan, norm, bias)
@@ -68,7 +71,7 @@ def _lower(
         shift = table[kernels.SHIFT]
     conv.pool = Halving(plan, pool, y) if pool else None
     argmax = conv.pool.winners if conv.pool else None
-    epilogue = kernels.Epilogue(shift, residual, *function, bool(pool), argmax)
+    epilogue = kernels.Epilogue(shift, residual, function, p, q, bool(pool), argmax)
     whole = Pass(conv, forward, x, y, plan.training, epilogue, scale)
     add_pass(plan, whole, "and pool" if pool else "")
 

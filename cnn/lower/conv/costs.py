@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from cnn.lower.conv.passes import Cpu, Pass
 
@@ -43,7 +44,7 @@ def _ceil(a: float, b: float) -> int:
     return math.ceil(a / b)
 
 
-def _total(*parts: Work) -> Work:
+def _total(*parts: Mapping[str, float]) -> Work:
     total: Counter[str] = Counter()
     for part in parts:
         total.update(part)

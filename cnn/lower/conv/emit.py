@@ -18,24 +18,25 @@ from cnn_ext.engine import Op
 def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
     kernels, groups = plan.kernels, p.conv.groups
     if p.direction == "dweight":
-        op = kernels.DirectWeightGradient(*p.dense, *_whole_walks(p), groups, bfloat16)
-        return _add_sums(plan, p, op, what)
+        sums = kernels.DirectWeightGradient(*p.dense, *_whole_walks(p), groups, bfloat16)
+        _add_sums(plan, p, sums, what)
+        return
     for down, across in _walks(p):
         packed = _pack(plan, p, down, across, bfloat16=bfloat16)
-        arguments = groups, packed, _epilogue(plan, p), bfloat16
-        plan.add(
-            kernels.Correlate(*p.dense, down, across, *arguments), what, _flops(p, down, across)
-        )
+        op = kernels.Correlate(*p.dense, down, across, groups, packed, _epilogue(plan, p), bfloat16)
+        plan.add(op, what, _flops(p, down, across))
 
 
 def winograd(plan: Plan, p: Pass, what: str, patch: int, bfloat16: bool = False) -> None:
-    kernels = plan.kernels
+    kernels, zeros = plan.kernels, plan.zeros
     if p.direction == "dweight":
-        op = kernels.WinogradWeightGradient(*p.dense, *_whole_walks(p), patch, bfloat16, plan.zeros)
-        return _add_sums(plan, p, op, what)
+        sums = kernels.WinogradWeightGradient(*p.dense, *_whole_walks(p), patch, bfloat16, zeros)
+        _add_sums(plan, p, sums, what)
+        return
     (walks,) = _walks(p)
-    arguments = patch, bfloat16, _pack(plan, p, *walks, patch, bfloat16), p.epilogue, plan.zeros
-    plan.add(kernels.WinogradCorrelate(*p.dense, *walks, *arguments), what, p.conv.flops)
+    packed, given = _pack(plan, p, *walks, patch, bfloat16), (*p.dense, *walks)
+    op = kernels.WinogradCorrelate(*given, patch, bfloat16, packed, p.epilogue, zeros)
+    plan.add(op, what, p.conv.flops)
 
 
 def strips(plan: Plan, p: Pass, what: str) -> None:
@@ -43,7 +44,8 @@ def strips(plan: Plan, p: Pass, what: str) -> None:
     if p.direction != "dweight":
         (walks,) = _walks(p)
         op = kernels.StripCorrelate(*p.dense, *walks, _pack(plan, p, *walks), _epilogue(plan, p))
-        return plan.add(op, what, p.conv.flops)
+        plan.add(op, what, p.conv.flops)
+        return
     argmax = pool.winners if pool and y.height % 2 == y.width % 2 == 0 else None
     x, dy = (p.source, p.target) if argmax else p.dense
     _add_sums(plan, p, kernels.StripWeightGradient(x, dy, *_whole_walks(p), argmax), what)
@@ -53,8 +55,9 @@ def depthwise(plan: Plan, p: Pass, what: str) -> None:
     kernels, channels = plan.kernels, p.conv.x.channels
     members, transposed = channels // p.conv.groups, p.direction == "dx"
     if p.direction == "dweight":
-        op = kernels.DepthwiseWeightGradient(*p.dense, *_whole_walks(p), members)
-        return _add_sums(plan, p, op, what)
+        sums = kernels.DepthwiseWeightGradient(*p.dense, *_whole_walks(p), members)
+        _add_sums(plan, p, sums, what)
+        return
 
     def pack(taps: Array) -> Array:
         weights = plan.zeros(max(len(taps), 1) * members, p.conv.by_tap.shape[-1])
@@ -67,8 +70,9 @@ def depthwise(plan: Plan, p: Pass, what: str) -> None:
         taps = _taps(p, down, across)
         key = "depthwise", transposed, taps.tobytes()
         weights = _shared(plan, key, p.conv.weight, p.scale, partial(pack, taps))
-        arguments = down, across, members, weights, _epilogue(plan, p)
-        plan.add(kernels.DepthwiseCorrelate(*p.dense, *arguments), what, _flops(p, down, across))
+        epilogue = _epilogue(plan, p)
+        op = kernels.DepthwiseCorrelate(*p.dense, down, across, members, weights, epilogue)
+        plan.add(op, what, _flops(p, down, across))
 
 
 def scatter(plan: Plan, p: Pass, what: str) -> None:
@@ -88,7 +92,8 @@ def argmax(plan: Plan, p: Pass, what: str) -> None:
     arguments = p.source, p.target, down, across, p.conv.pool.winners
     if p.direction == "dweight":
         adder = partial(kernels.AddPatchSums, x=p.source)
-        return _add_sums(plan, p, kernels.ArgmaxWeightGradient(*arguments), what, adder)
+        _add_sums(plan, p, kernels.ArgmaxWeightGradient(*arguments), what, adder)
+        return
     weights = kernels.BorderWeights(p.conv.weight.storage, p.source.channels, plan.zeros)
     plan.add_setup(weights, "pack", packing=True)
     plan.add(kernels.ArgmaxInputGradient(*arguments, weights), what, p.conv.flops)

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
+from cnn.core import runtime
 from cnn.lower.conv import costs, emit
 from cnn.lower.conv.passes import Cpu, Pass
 from cnn.plan.builder import Plan
@@ -109,6 +110,11 @@ def forcing(name: str) -> Iterator[None]:
         yield
     finally:
         _forced.reset(token)
+
+
+def precision_used(precision: str) -> str:
+    """What `precision` comes to on this CPU."""
+    return "bfloat16" if runtime.kernels_for().bfloat16_support() in USES[precision] else "float32"
 
 
 def choose(p: Pass, cpu: Cpu, precision: str) -> str:
