@@ -70,9 +70,9 @@ def main(recipe: dict[str, Any]) -> None:
             maps = model.forward_features((pixels - mean).div_(std))
             return model.forward_head(maps, pre_logits=True).float()
 
-    @torch.no_grad()
     def all_features(pixels: torch.Tensor) -> torch.Tensor:
-        return torch.cat([features(part) for part in pixels.split(8)])
+        with torch.no_grad():
+            return torch.cat([features(part) for part in pixels.split(8)])
 
     head, cached = model.get_classifier(), all_features(images)
     nn.init.zeros_(head.weight)

@@ -122,7 +122,9 @@ def test_mistakes_are_named(text, message):
         config.parse(text)
 
 
-@pytest.mark.parametrize("name", sorted({*config.preset_names()} - {"finetune", "masks", "signals"}))
+@pytest.mark.parametrize(
+    "name", sorted({*config.preset_names()} - {"finetune", "masks", "signals"})
+)
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 64, 48), (1, 20, 20), (1, 8, 8), (2, 1, 30)])
 def test_presets_adapt_to_any_images(name, shape):
     preset = adapt.to_images(config.preset(name), shape, 7)

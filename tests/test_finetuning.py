@@ -9,6 +9,7 @@ from support.training import command, digits, refusal
 import cnn
 from cnn.app import config, finetuning, runs
 from cnn.app.job import Job
+from cnn.lower.conv import methods
 from cnn.training.team import Team
 from examples import toy_data
 
@@ -87,8 +88,9 @@ def test_small_grey_arrays_are_enlarged_for_a_pretrained_network(tmp_path):
 def test_an_onnx_file_with_no_batch_norm_is_tuned_gently(photos, tmp_path):
     pytest.importorskip("onnx")
     network = cnn.Sequential(
-        cnn.Conv2d(3, 64, 9, stride=8, init="torch"), cnn.ReLU(), cnn.Conv2d(64, 9, 3, init="torch"),
-        cnn.AdaptiveAvgPool2d(1), cnn.Flatten(), cnn.Softmax(), input_shape=(3, 72, 72), seed=0,
+        cnn.Conv2d(3, 64, 9, stride=8, init="torch"), cnn.ReLU(),
+        cnn.Conv2d(64, 9, 3, init="torch"), cnn.AdaptiveAvgPool2d(1), cnn.Flatten(), cnn.Softmax(),
+        input_shape=(3, 72, 72), seed=0,
     )  # fmt: skip
     cnn.onnx.export(network, path := tmp_path / "network.onnx")
     command("train", "--data", photos, "--init", path, "--epochs", 1, "--out", tmp_path / "run")
@@ -116,5 +118,16 @@ def test_a_run_records_the_precision_that_it_used(asked, photos, tmp_path):
     options = ["--image-size", 16, "--epochs", 1, "--precision", asked]
     command("train", "--data", photos, *options, "--out", tmp_path)
     used = json.loads((tmp_path / "metrics.json").read_text())["precision"]
-    assert used == config.read(tmp_path / "config.yaml").precision == cnn.load(tmp_path).precision
-    assert used in ({asked} if asked != "auto" else {"float32", "bfloat16"})
+    assert used == methods.precision_used(asked) and used in ("float32", "bfloat16")
+    assert config.read(tmp_path / "config.yaml").precision == asked
+    assert cnn.load(tmp_path).precision == {"auto": "float32"}.get(asked, asked)
+
+
+def test_auto_changes_the_steps_only_where_bfloat16_is_faster(photos):
+    def trained(precision):
+        options = {"preset": "photos", "image_size": 32, "epochs": 1, "progress": False}
+        return cnn.train_on(photos, precision=precision, **options).state_dict()
+
+    auto, used = trained("auto"), methods.precision_used("auto")
+    differs = any(not np.array_equal(auto[key], w) for key, w in trained("float32").items())
+    assert differs == (used == "bfloat16")

@@ -157,7 +157,7 @@ def test_unused_vast_constants_cost_nothing(path):
 
 def test_the_formula_of_a_size_cannot_double_for_ever(path):
     body = "t0 = Shape<start=3>(x) " + repeated("{b} = Add({a}, {a})", 50)
-    with pytest.raises(ValueError, match="400 terms at most"):
+    with pytest.raises(ValueError, match="2000 terms at most"):
         cnn.load(write(path, body + " y = Slice(x, t0, t50, axis)", axis=[3]))
 
 

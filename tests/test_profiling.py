@@ -9,7 +9,7 @@ def test_a_training_step_is_itemised_and_the_model_left_alone():
     model, optimizer, (x, y) = small_model(), cnn.Adam(), small_batch()
     before = model.state_dict() | optimizer.state_dict(model)
     result = cnn.profile(model, x, y, optimizer=optimizer, seconds=0)
-    flops = {row.operation: row.flops for row in result.rows}
+    flops = {row.operation.partition(" (")[0]: row.flops for row in result.rows}
     assert flops["0 Conv2d"] == flops["0 Conv2d dweight"] == 6 * (2 * 9 * 5 * 8 * 8)
     assert {"6 Linear dx", "CrossEntropyLoss", "Adam"} <= flops.keys()
     assert "0 Conv2d dx" not in flops

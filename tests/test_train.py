@@ -1,5 +1,6 @@
 """The train command, and the commands that read its runs."""
 
+import html
 import json
 import os
 import pty
@@ -197,7 +198,7 @@ def test_report_is_one_page_in_which_names_stay_text(tmp_path):
     assert "<script" not in page and "&lt;script&gt;" in page
     assert all(source.startswith("data:image/") for source in re.findall('src="([^"]*)"', page))
     names = re.findall('alt="([^"]*)"', page)
-    mistakes = [f"image {mistake['index']}" for mistake in metrics(run)["mistakes"]]
+    mistakes = [html.escape(mistake["file"]) for mistake in metrics(run)["mistakes"]]
     assert mistakes and names[: 3 + len(mistakes)] == [
         "Loss",
         "Accuracy",

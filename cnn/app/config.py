@@ -144,8 +144,10 @@ class Config:
     def overridden(self, options: dict[str, Any]) -> "Config":
         """With these keys, or the optimiser's `lr`. A number of epochs is then final."""
         keys = {specs.choose(key, (*KEYS, "lr"), "option"): v for key, v in options.items()}
-        lr, exact = keys.pop("lr", None), {"min_steps": None} if "epochs" in keys else {}
-        config = dataclasses.replace(self, **exact | keys) if keys else self
+        lr = keys.pop("lr", None)
+        if "epochs" in keys:
+            keys.setdefault("min_steps", None)
+        config = dataclasses.replace(self, **keys) if keys else self
         return config if lr is None else config.with_lr(lr)
 
     def to_yaml(self) -> str:

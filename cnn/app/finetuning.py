@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,8 @@ def replace_head(model: Module, outputs: int) -> None:
     for kind in nn.Linear, nn.Conv2d, nn.Conv1d, nn.ConvTranspose2d, nn.ConvTranspose1d:
         if isinstance(old, kind) and old.config().get("groups", 1) == 1:
             size = "out_features" if kind is nn.Linear else "out_channels"
-            model.set_submodule(name, kind(**old.config() | {size: outputs, "bias": True}))
+            arguments: dict[str, Any] = old.config() | {size: outputs, "bias": True}
+            model.set_submodule(name, kind(**arguments))
             model.classes = model.task = None
             return
     raise ValueError(f"the model to start from ends in {old!r}, which cannot be given new outputs")

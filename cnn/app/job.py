@@ -88,7 +88,9 @@ class Job:
             problem = copy.copy(problem)
             problem.training = problem.training.at(np.tile(np.arange(count), passes))
         optimizer, recipe = config.make_optimizer(), config.make_recipe()
-        return Loop(self.model, optimizer, problem, recipe, team, progress)
+        return Loop(
+            self.model, optimizer, problem, recipe, team, progress, precision=config.precision
+        )
 
     def evaluate(self, team: Team) -> Evaluation:
         """A run's reported result: on the test split, or else on what the run validated on."""
@@ -141,7 +143,8 @@ def _network(config: Config, data: Dataset, saved: Module | None) -> tuple[Modul
             "whole image: use --preset masks, without --init"
         )
     finetuning.freeze(model, config)
-    model.precision = config.precision or model.precision
+    if config.precision not in (None, "auto"):  # which leaves the model's answers alike on any CPU
+        model.precision = config.precision
     return model, has_new_head
 
 

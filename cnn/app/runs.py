@@ -12,6 +12,7 @@ from cnn.app.adapt import is_per_pixel
 from cnn.app.job import Job, problem_of
 from cnn.data.names import printable
 from cnn.formats.loading import load
+from cnn.lower.conv.methods import precision_used
 from cnn.models.module import Module
 from cnn.training.checkpoint import Checkpoint
 from cnn.training.evaluation import Evaluation
@@ -99,7 +100,7 @@ def finish(job: Job, loop: Loop, folder: RunFolder | None) -> Evaluation:
     history = loop.run()
     evaluation = job.evaluate(loop.team)
     if folder is not None and not folder.has(METRICS):
-        about = {"train_seconds": history.seconds, "precision": job.model.precision}
+        about = {"train_seconds": history.seconds, "precision": precision_used(loop.precision)}
         metrics = about | evaluation.as_dict() | {"notes": job.notes, "history": history.as_dict()}
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in metrics.items())
         folder.write(METRICS, ("{\n" + ",\n".join(lines) + "\n}\n").encode())

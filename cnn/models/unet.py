@@ -41,4 +41,5 @@ class UNet(Module):
         for narrow, block, skip in zip(self.narrow, self.up, skips[-2::-1], strict=True):
             x = F.interpolate(narrow(x), scale_factor=2)
             x = block(cat([skip, x[:, :, : skip.shape[2], : skip.shape[3]]], dim=1))
-        return self.head(x)
+        scores: Tensor = self.head(x)
+        return scores

@@ -47,7 +47,10 @@ class Loop:
         callbacks: Sequence[Callable[[History], object]] = (),
         metrics: Metrics = (),
         first_epoch: int = 0,
+        precision: str | None = None,
     ) -> None:
+        """`precision` is that of the steps, if not the model's."""
+        self._precision = precision
         self.model, self.optimizer, self.problem = model, optimizer, problem
         self.recipe, self.team, self.callbacks = recipe, team, callbacks
         self.metrics = named_metrics(metrics)
@@ -65,6 +68,10 @@ class Loop:
         self._units: Units | None = None
         self._weights = Snapshots(model)
         self._clock = time.monotonic()
+
+    @property
+    def precision(self) -> str:
+        return self._precision or self.model.precision
 
     @property
     def steps_done(self) -> int:
@@ -124,7 +131,7 @@ class Loop:
         self.batches = Batches(
             learner.training, self.recipe, model.min_batch(model.input_shape), strata
         )
-        self._stepper = self.team.stepper(model, self.optimizer, problem.loss)
+        self._stepper = self.team.stepper(model, self.optimizer, problem.loss, self._precision)
         self._statistics = Statistics(model.graph(training=True))
 
     def _skip_frozen_body(self) -> None:
@@ -275,7 +282,7 @@ class Loop:
             "schedule": identify(self.recipe.schedule),
             "augment": [identify(part) for part in self.recipe.augment],
             "model": describe_network(self.model)["network"],
-            "precision": self.model.precision,
+            "precision": self.precision,
             "optimizer": identify(self.optimizer),
             "loss": identify(problem.given_loss),
             "metrics": list(self.metrics),

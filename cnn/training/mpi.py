@@ -65,8 +65,10 @@ class MpiTeam(Team):
                 "use the mpiexec of the same MPI"
             )
 
-    def stepper(self, model: Network, optimizer: Optimizer, loss: Loss) -> Any:
-        return SharedStepper(self, model, optimizer, loss)
+    def stepper(
+        self, model: Network, optimizer: Optimizer, loss: Loss, precision: str | None
+    ) -> Any:
+        return SharedStepper(self, model, optimizer, loss, precision)
 
     def total(self, values: Array) -> Array:
         result = np.array(values)
@@ -127,10 +129,12 @@ class MpiTeam(Team):
 class SharedStepper:
     """Takes this rank's share of a batch, and updates by the gradient of the whole batch."""
 
-    def __init__(self, team: MpiTeam, model: Network, optimizer: Optimizer, loss: Loss) -> None:
+    def __init__(
+        self, team: MpiTeam, model: Network, optimizer: Optimizer, loss: Loss, precision: str | None
+    ) -> None:
         self.team = team
         self.correct = 0
-        self._step = stepper_for(model, optimizer, loss, self._exchange)
+        self._step = stepper_for(model, optimizer, loss, precision, self._exchange)
         self._least = model.min_batch(model.input_shape) * team.size
         self._sums = getattr(loss, "reduction", None) == "sum"
         self._loss = loss

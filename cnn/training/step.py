@@ -1,6 +1,7 @@
 """One training step as one compiled program: forward, loss, backward and update."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ class StepSession:
     ) -> None:
         model, loss, exchange = stepper.model, stepper.loss, stepper.exchange
         graph = model.graph(*(shape[1:] for shape in shapes), training=True)
+        graph = replace(graph, precision=stepper.precision or graph.precision)
         plan, _, outputs = start_plan(graph, shapes[0][0], with_loss=True)
         plan.name, self.takes_tuple = type(loss).__name__, False
         if graph.several and not isinstance(loss, CompiledLoss):
@@ -94,11 +96,17 @@ def _judge_together(plan: Plan, loss: Loss, outputs: list[Value]) -> Meter:
 
 
 class Stepper:
-    """`exchange`, if given, may change the gradients in place before each update."""
+    """`exchange` may change the gradients before each update. `precision` overrides the model's."""
 
     def __init__(
-        self, model: Layer, optimizer: Optimizer, loss: Loss, exchange: Exchange | None = None
+        self,
+        model: Layer,
+        optimizer: Optimizer,
+        loss: Loss,
+        precision: str | None = None,
+        exchange: Exchange | None = None,
     ) -> None:
+        self.precision = precision
         self.model, self.optimizer, self.loss, self.exchange = model, optimizer, loss, exchange
         self.correct = 0  # how many samples the last step classified right, before its update
         self._sessions: PlanCache[StepSession] = PlanCache()

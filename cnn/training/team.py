@@ -17,18 +17,22 @@ T = TypeVar("T")
 
 
 def stepper_for(
-    model: Network, optimizer: Optimizer, loss: Loss, exchange: Exchange | None = None
+    model: Network,
+    optimizer: Optimizer,
+    loss: Loss,
+    precision: str | None,
+    exchange: Exchange | None = None,
 ) -> Stepper:
     """One that takes the targets of the first output alone."""
     graph = model.graph(training=True)
     if not (graph.several and isinstance(loss, CompiledLoss)):
-        return Stepper(model, optimizer, loss, exchange)
+        return Stepper(model, optimizer, loss, precision, exchange)
     if (count := len(model.graph().outputs)) > 1:
         raise ValueError(
             f"the model has {count} outputs, and fit has targets for one: train with a cnn.Loss of "
             "your own, which gets them all, or give Trainer.step a tuple of targets"
         )
-    stepper = _FirstOutput(model, optimizer, loss, exchange)
+    stepper = _FirstOutput(model, optimizer, loss, precision, exchange)
     stepper.others = (None,) * (len(graph.outputs) - 1)
     return stepper
 
@@ -46,9 +50,11 @@ class Team:
     rank = 0
     size = 1
 
-    def stepper(self, model: Network, optimizer: Optimizer, loss: Loss) -> Any:
+    def stepper(
+        self, model: Network, optimizer: Optimizer, loss: Loss, precision: str | None
+    ) -> Any:
         """Something like `Stepper`, whose loss and `correct` add up over the team."""
-        return stepper_for(model, optimizer, loss)
+        return stepper_for(model, optimizer, loss, precision)
 
     def total(self, values: Array) -> Array:
         """The sum of every member's `values`."""

@@ -85,7 +85,8 @@ def test_two_ranks_train_as_one_process_does():
 
 def test_the_profiler_names_its_layers(net):
     rows = cnn.profile(net, X, LABELS, seconds=0).rows
-    assert {"stem Conv2d", "twice Conv2d dweight", "head Linear dx"} <= {r.operation for r in rows}
+    names = {row.operation.partition(" (")[0] for row in rows}  # without the methods
+    assert {"stem Conv2d", "twice Conv2d dweight", "head Linear dx"} <= names
     assert sum(row.flops for row in cnn.profile(net, X, seconds=0).rows) == 40 * net.flops(
         (1, 8, 8)
     )

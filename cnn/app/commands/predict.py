@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _show(model: Module, batch: Batch, arguments: argparse.Namespace) -> None:
-    answers = batch.answers if arguments.out else []
+    answers: Any = batch.answers if arguments.out else None
     for index, (place, record) in enumerate(zip(_places(batch), batch.records, strict=True)):
         saved = {}
         if arguments.out:

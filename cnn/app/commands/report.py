@@ -42,6 +42,7 @@ def main(argv: list[str] | None = None) -> None:
         job = runs.reopen(model, config, checkpoint)
         evaluation = job.evaluate(Team())
     title = os.path.basename(os.path.abspath(folder))
-    page = render(title, model, checkpoint.history, evaluation, config and config.to_yaml(), job)
+    settings = config.to_yaml() if config else None
+    page = render(title, model, checkpoint.history, evaluation, settings, job)
     write_atomically(page_path, page.encode(errors="replace"))
     print(printable(page_path))

@@ -122,6 +122,7 @@ def _profile(loop: Loop) -> None:
     from cnn.training.profiling import profile
 
     x, y = loop.first_batch()
+    loop.model.precision = loop.precision
     print(profile(loop.model, x, y, optimizer=loop.optimizer, loss=loop.problem.loss))
 
 

@@ -2,6 +2,7 @@
 init: mobilenetv3_large_100
 freeze: 0.15  # the first layers cost the most, on their large maps, and change the least
 freeze_statistics: true
+precision: auto
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
 optimizer: {AdamW: {lr: 0.0003, weight_decay: 0.01}}
 schedule: {OneCycle: {rise: 0.15}}

@@ -13,7 +13,7 @@ from cnn.core.arrays import Array
 from cnn.core.size import FORMULAS, Size, holds_size, value_of
 from cnn.formats.onnx.reading.batch import Samples
 
-MAX_TERMS = 400  # in the formula of one size, which a file could double with each node
+MAX_TERMS = 2000  # in the formula of one size, which a file could double with each node
 
 
 def check_length(size: Any) -> None:
