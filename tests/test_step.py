@@ -11,7 +11,7 @@ from cnn.training.step import Stepper
 
 
 def stepper_of(model, exchange=None):
-    return Stepper(model, cnn.AdamW(0.01, weight_decay=0.1), cnn.CrossEntropyLoss(), exchange)
+    return Stepper(model, cnn.AdamW(0.01, weight_decay=0.1), cnn.CrossEntropyLoss(), None, exchange)
 
 
 def changed_by(action, model):
@@ -94,7 +94,7 @@ def test_exchange_may_change_the_gradients_before_the_update():
             gradient *= 2
 
     first, second = small_model(), small_model()
-    Stepper(first, cnn.SGD(lr=0.25), cnn.CrossEntropyLoss(), double)(*small_batch())
+    Stepper(first, cnn.SGD(lr=0.25), cnn.CrossEntropyLoss(), exchange=double)(*small_batch())
     Stepper(second, cnn.SGD(lr=0.5), cnn.CrossEntropyLoss())(*small_batch())
     assert_same_bits(first.state_dict(), second.state_dict())
 

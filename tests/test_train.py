@@ -197,7 +197,7 @@ def test_report_is_one_page_in_which_names_stay_text(tmp_path):
     page = (run / "report.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page
     assert all(source.startswith("data:image/") for source in re.findall('src="([^"]*)"', page))
-    names = re.findall('alt="([^"]*)"', page)
+    names = list(dict.fromkeys(re.findall('alt="([^"]*)"', page)))  # a heat map repeats its own
     mistakes = [html.escape(mistake["file"]) for mistake in metrics(run)["mistakes"]]
     assert mistakes and names[: 3 + len(mistakes)] == [
         "Loss",

@@ -243,13 +243,10 @@ cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexc
             strip[i] = splat(0)
             if form.gradient and i < s.count:
                 strip[i], y = load(y), opaque(y + step)
-                if c < v * LANES:
-                    strip[i] = unshared(v, pitch, strip[i])
             elif not form.gradient and s.finish.bias:
                 strip[i] = load(s.finish.bias + c)
         for k in range(s.lines):
-            slide(&s.readings[k], s.shift + c, s.readings[k].weights + c, tap_step, strip,
-                  s.count, form)
+            slide(s, &s.readings[k], v, pitch, tap_step, strip, form)
         y = s.target + c
         for i in range(0 if form.gradient else form.length):
             if i < s.count:
@@ -257,16 +254,18 @@ cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexc
                 y = opaque(y + step)
 
 
-cdef inline void slide(const Reading* reading, Index offset, real* weights, Index tap_step,
-                       vec* strip, Index count, Form form) noexcept nogil:
+cdef inline void slide(const Strip* s, const Reading* reading, Index v, Index pitch, Index tap_step,
+                       vec* strip, Form form) noexcept nogil:
     """strip[i] += x[i * step + j] * taps[j] or, for the gradient, taps[j] += x[…] * strip[i]."""
     cdef vec taps[WIDEST]
     cdef vec x[READS]
+    cdef Index c = vector_start(v, pitch), offset = s.shift + c
+    cdef real* weights = reading.weights + c
     cdef int step = form.step, i, j
     for j in range(form.taps):
         taps[j] = splat(0) if form.gradient else load(weights + j * tap_step)
     for i in range(form.length):
-        if form.gradient and i == count:  # a dy of zero would turn an infinite x into NaN
+        if form.gradient and i == s.count:  # a dy of zero would turn an infinite x into NaN
             break
         for j in range(form.taps):
             if i == 0 or j >= form.taps - step:
@@ -278,6 +277,8 @@ cdef inline void slide(const Reading* reading, Index offset, real* weights, Inde
             else:
                 strip[i] = vfma_into(x[i * step + j], taps[j], strip[i])
     for j in range(form.taps if form.gradient else 0):
+        if c < v * LANES:
+            taps[j] = unshared(v, pitch, taps[j])
         store(weights + j * tap_step, load(weights + j * tap_step) + taps[j])
 
 
