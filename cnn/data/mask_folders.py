@@ -1,5 +1,6 @@
 """Folders of images beside folders of their masks, paired by name."""
 
+import glob
 import os
 import re
 import unicodedata
@@ -21,7 +22,7 @@ WHOLE_SIDE, TILE_SIDE = 1024, 512
 
 _DEPTH = 3
 _WORDS = {
-    "images": re.compile(r"(jpeg)?images?|imgs?|inputs?"),
+    "images": re.compile(r"(jpeg)?images?|imgs?|inputs?|photos?|frames?|raw|originals?"),
     "masks": re.compile(
         r"masks?|labels?|annotations?|gt|seg|segmentation(s|class)?|targets?|trimaps?"
     ),
@@ -32,21 +33,25 @@ Pairs = dict[str, dict[str, str]]  # for each split, the masks by their images
 
 def _words(name: str) -> list[str]:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFC", name))
-    return re.findall(r"[^\W\d_]+|\d+", name.casefold())
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"ground[ _-]?truths?", "gt", name.casefold()))
 
 
 def _role(folder: str) -> str | None:
-    """What a folder holds, if its name is only that and a split: `masks`, `train_images`."""
+    """What a folder holds, by its name: `masks`, `train_img`, `lung_masks`."""
     words = [word for word in _words(os.path.basename(folder)) if not names.parse(word).split]
+    if not words:  # train/ beside train_masks/
+        return "images" if glob.glob(glob.escape(folder) + "[ _-]*") else None
+    if words[-1] in _WORDS:
+        return words[-1]
     return next((role for role, word in _WORDS.items() if word.fullmatch("".join(words))), None)
 
 
 def _folders(folder: str, depth: int) -> Iterator[tuple[str, str]]:
     for subfolder in names.subfolders(folder):
-        if role := _role(subfolder):
-            yield role, subfolder
-        elif depth > 1 and os.access(subfolder, os.R_OK | os.X_OK):
-            yield from _folders(subfolder, depth - 1)
+        if os.access(subfolder, os.R_OK | os.X_OK):
+            inner = list(_folders(subfolder, depth - 1)) if depth > 1 else []
+            role = _role(subfolder) if len(dict(inner)) < 2 else None  # photos/ may hold both
+            yield from [(role, subfolder)] if role else inner
 
 
 def find_pairs(root: str, notes: list[str]) -> Pairs:

@@ -145,3 +145,28 @@ def test_masks_in_arrays(tmp_path, masks):
     data = load_dataset(tmp_path)
     assert (data.task, data.classes) == ("segmentation", [0, 100, 200])
     np.testing.assert_array_equal(data.train.labels, INDICES, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("Images/{}.png", "Ground Truth/{}_segmentation.png"),
+        ("Original/{}.png", "groundtruth/{}.png"),
+        ("train/{}.png", "train_masks/{}_mask.gif"),
+        ("lung_images/{}.png", "lung_masks/{}.png"),
+        ("photos/{}.png", "masks/{}.png"),
+        ("photos/images/{}.png", "photos/masks/{}.png"),
+    ],
+)
+def test_folders_of_pairs_are_not_two_classes(tmp_path, image, mask):
+    write_pairs(tmp_path, image=image, mask=mask)
+    data = load_dataset(tmp_path)
+    assert data.task == "segmentation"
+    np.testing.assert_array_equal(data.train.labels, INDICES)
+
+
+@pytest.mark.parametrize("classes", [["mask", "no_mask"], ["cat_images", "dog_images"]])
+def test_class_folders_may_be_named_after_masks_or_images(tmp_path, classes):
+    write_pairs(tmp_path, Image.fromarray, *(f"train/{name}/{{}}.png" for name in classes))
+    write_image(tmp_path / "test/0.png", X[0])
+    assert load_dataset(tmp_path).classes == classes
