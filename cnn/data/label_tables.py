@@ -42,6 +42,7 @@ class _Index:
         folders = {os.path.dirname(path) for path in self.paths}
         self._folder_names = {_parts(folder)[-1] for folder in folders}
         self._splits = {_split_of_folder(folder.removeprefix(root)) for folder in folders}
+        self._suffixes = {os.path.splitext(path)[1].casefold() for path in self.paths}
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for path in self.paths:
             *_, folder, name = _parts(path)
@@ -53,6 +54,9 @@ class _Index:
 
     def candidates(self, cell: str) -> list[str]:
         *folders, name = _parts(cell)
+        stem, suffix = os.path.splitext(name)
+        if has_image_suffix(name) and suffix not in self._suffixes:  # the set has been converted
+            name = stem
         keys = ["/".join([*folders[-1:], name]), name, f"#/#{name.lstrip('0')}" * name.isdigit()]
         return next(filter(None, map(self._by_name.get, keys)), [])
 
@@ -200,7 +204,7 @@ def read_label_tables(tables: list[LabelTable], request: Request) -> Found:
                 entries[split].append(entry)
         if missing:
             notes.append(f"{table.path} names {len(missing):,} missing: {names.some(missing, 20)}")
-        if not any(map(_is_label_title, table.titles)):
+        if not _label_columns(table):
             notes.append(f"{table.path} has no column of labels, and is passed over")
     if "train" not in entries and len(entries) == 1:
         entries = {"train": entries.popitem()[1]}
@@ -219,8 +223,14 @@ def read_label_tables(tables: list[LabelTable], request: Request) -> Found:
     return Found(splits, rule, task, classes)
 
 
-def _is_label_title(text: str) -> bool:
-    return not csvfile.INDEX_TITLE.fullmatch(title(text))
+def _label_columns(table: LabelTable) -> list[int]:
+    """All but the indices. A column titled `name` or `id` is none if its values repeat."""
+    return [
+        place
+        for place, text in enumerate(table.titles)
+        if not csvfile.INDEX_TITLE.fullmatch(title(text))
+        or (text and 1 < len({cells[place] for *_, cells in table.rows}) <= len(table.rows) / 2)
+    ]
 
 
 def _entries(table: LabelTable) -> Iterator[tuple[str, str | None, str, Entry]]:
@@ -233,7 +243,7 @@ def _entries(table: LabelTable) -> Iterator[tuple[str, str | None, str, Entry]]:
         if _SPLIT_TITLE.fullmatch(title(text))
         and any(_split_of_folder(cells[place]) == "train" for _, _, cells in table.rows)
     ][:1]
-    kept = [i for i, text in enumerate(table.titles) if _is_label_title(text) and [i] != by_column]
+    kept = [place for place in _label_columns(table) if [place] != by_column]
     for line, name, cells in table.rows:
         split = _split_of_folder(cells[by_column[0]]) if by_column else own
         path = table.images.find(name, table.path, split)

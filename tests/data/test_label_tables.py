@@ -220,3 +220,14 @@ def test_a_name_that_fits_two_files_is_refused(tmp_path):
     write_image(tmp_path / "more images" / "003.png", X[0])
     with pytest.raises(ValueError, match=r"'003\.png' could be .* or .*: give its path"):
         load(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize("title", ["name", "ID"])
+def test_a_column_of_names_or_ids_that_repeat_holds_labels(tmp_path, title):
+    data = load(tmp_path, table(["file", title], files(), KINDS))
+    assert_holds(data, data.train, X, KINDS)
+
+
+def test_a_table_still_names_images_that_were_all_converted(tmp_path):
+    data = load(tmp_path, table(["file", "label"], files("{:03}.jpg"), KINDS))
+    assert_holds(data, data.train, X, KINDS)
