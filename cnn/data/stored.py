@@ -95,7 +95,7 @@ def read_unlabelled(part: Part, shape: tuple[int, ...]) -> Array:
     if part.format == "csv":
         from cnn.data.tables import read_table
 
-        array = read_table(part.path, size.__eq__ if signals else layout.flat_shape).values
+        array = read_table(part.path, size if signals else "square").values
     else:
         array = _read_array(part)
     if array.shape[-1:] == (size,) and array.ndim <= 2 and len(shape) == 3 and shape[0] > 1:
@@ -120,10 +120,10 @@ def _read_split(
     """The split with its images as the file holds them."""
     labels = None
     if part.format == "csv":
-        from cnn.data.tables import read_table
+        from cnn.data.tables import Size, read_table
 
-        fits = None if request.signals else layout.flat_shape
-        array, labels, notes = read_table(part.path, fits, request.target)
+        size: Size = None if request.signals else "square"
+        array, labels, notes = read_table(part.path, size, request.target)
         request.notes.extend(notes)
     elif request.target:
         raise ValueError(f"--target names a table's columns, but {part} is an array")

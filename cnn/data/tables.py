@@ -5,13 +5,14 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TextIO
+from typing import Literal, NamedTuple, TextIO
 
 import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.data import csvfile
 from cnn.data.csvfile import Line, Row, number, title
+from cnn.data.layout import flat_shape
 from cnn.data.levels import is_whole
 from cnn.data.names import natural_order
 from cnn.data.streams import MAX_BYTES
@@ -19,7 +20,7 @@ from cnn.data.streams import MAX_BYTES
 _BLOCK_CELLS = 1 << 20
 _SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average|avg|count|min|max", re.IGNORECASE)
 
-Fits = Callable[[int], object]  # whether so many values make a sample
+Size = int | Literal["square"] | None  # of a sample: so many values, a square image, or any
 
 
 class Table(NamedTuple):
@@ -52,15 +53,15 @@ class _Body(NamedTuple):
         return row.cells[: self.width]
 
 
-def read_table(path: str, fits: Fits | None, target: Sequence[str] = ()) -> Table:
+def read_table(path: str, size: Size, target: Sequence[str] = ()) -> Table:
     """Each row's values, and its label if a column holds them.
 
-    Without `fits`, a sample may have any length, and so one column must be the label.
+    Where a sample may have any `size`, one column must be the label.
     """
     with csvfile.open_table(path) as file:
         body = _survey(*csvfile.preview(file))
-        columns, label = _choose_columns(body, file, fits, target)
-        lines, parts, labels, size = body.lines(file), [], [], 0
+        columns, label = _choose_columns(body, file, size, target)
+        lines, parts, labels, taken = body.lines(file), [], [], 0
         while block := list(itertools.islice(lines, max(1, _BLOCK_CELLS // body.width))):
             values, texts = _parse_tidy(body, block, columns, label) or _parse(
                 body, block, columns, label
@@ -68,7 +69,7 @@ def read_table(path: str, fits: Fits | None, target: Sequence[str] = ()) -> Tabl
             small = values.size and values.min() >= 0 and 1 < values.max() <= 255
             parts.append(values.astype(np.uint8) if small and is_whole(values) else values)
             labels += texts
-            if (size := size + parts[-1].nbytes) > MAX_BYTES:
+            if (taken := taken + parts[-1].nbytes) > MAX_BYTES:
                 raise ValueError(
                     f"by line {block[-1][0]} the table passes the limit of {MAX_BYTES >> 30} GiB: "
                     "save it as .npy, which is memory-mapped"
@@ -118,7 +119,7 @@ def _survey(separator: str | None, rows: list[Row]) -> _Body:
     if first == len(rows):
         raise ValueError(
             f"no row of numbers in its first {csvfile.PREVIEW_LINES} lines: give each pixel a "
-            "column, or name image files that are in the table's folder or below it"
+            "column and each sample a row, or name image files in the table's folder or below it"
         )
     width = Counter(row.width for row in rows[first:]).most_common(1)[0][0]
     headers = [row for row in rows[:first] if 2 * row.width > max(width, 3)]
@@ -136,9 +137,10 @@ def _titled(header: Row | None, wanted: Sequence[str]) -> int | None:
 
 
 def _choose_columns(
-    body: _Body, file: TextIO, fits: Fits | None, target: Sequence[str]
+    body: _Body, file: TextIO, size: Size, target: Sequence[str]
 ) -> tuple[list[int], int | None]:
     """The columns of the values, in order, and the column of the labels."""
+    fits = flat_shape if size == "square" else None if size is None else size.__eq__
     label = _titled(body.header, target or csvfile.LABEL_TITLES)
     if target and (label is None or len(target) > 1):
         raise ValueError(f"--target must name one of its columns, not {', '.join(target)}")
@@ -152,6 +154,8 @@ def _choose_columns(
             columns, first = columns[1:], second
         if not fits or fits(len(columns) - 1):
             label = columns.pop(-1 if _labels_are_last(first, last) else 0)
+    if isinstance(size, int) and len(columns) != size:
+        raise ValueError(f"it has {len(columns)} columns of values, but the model takes {size}")
     if not columns or (fits and not fits(len(columns))):
         raise ValueError(
             f"line {body.start} starts a table with {len(columns)} columns of pixels, which is no "

@@ -24,6 +24,10 @@ def test_rows_with_a_label(tmp_path, suffix, separator, label_last):
     assert data.classes == [-1, 1] and data.test.labels.tolist() == [0, 1, 0, 1, 0]
     np.testing.assert_array_equal(load_dataset(test, rule=data.rule).train.images, ROWS[:5, None])
 
+    np.savetxt(tmp_path / "short.csv", ROWS[:5, :20], delimiter=",")
+    with pytest.raises(ValueError, match="20 columns of values, but the model takes 30"):
+        seen(data.rule, tmp_path / "short.csv")
+
     np.savetxt(tmp_path / "new.csv", ROWS[:5], delimiter=",")
     np.save(tmp_path / "new.npy", ROWS[:5])
     expected = (ROWS[:5, None] - ROWS.mean()) / ROWS.std()
