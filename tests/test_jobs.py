@@ -118,13 +118,15 @@ def test_an_export_answers_as_the_model_does(run, tmp_path):
     )
 
 
-def test_the_report_has_the_tasks_own_sections(run):
+def test_the_report_has_the_tasks_own_sections(run, monkeypatch):
+    monkeypatch.setattr("cnn.app.report.views.SUSPECTS", 30)  # so that some are answered rightly
     pytest.importorskip("matplotlib")
     command("report", run.folder)
     page = (run.folder / "report.html").read_text()
     own = {"labels": "Each label", "numbers": "Predicted against", "masks": "Overlap per class"}
     assert (own | {"images": "Worst"}).get(run.name, "Confusion matrix") in page
     assert "Most likely to be mislabelled" in page
+    assert not re.search(r'>([^<>]+) <span class="wrong">→ \1<', page)
     assert all(f'alt="{m["file"]}"' in page for m in run.metrics["mistakes"] if "file" in m)
 
 

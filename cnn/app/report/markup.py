@@ -23,7 +23,7 @@ p { margin: 2px 0 8px; color: #525c68; overflow-wrap: anywhere; }
 .row, .tiles { display: flex; flex-wrap: wrap; }
 .row { gap: 0 32px; } .row > section { flex: 1 1 440px; min-width: 0; overflow-x: auto; }
 .row > section:has(pre) { flex-basis: max-content; }
-.chart { flex: 1 1 240px; min-width: 0; max-width: 380px; }
+.chart { width: 296px; max-width: 100%; }
 .tiles { gap: 10px 16px; }
 figure { margin: 0; font-size: 12px; text-align: center; overflow-wrap: anywhere;
   width: min-content; }

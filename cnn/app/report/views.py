@@ -60,6 +60,8 @@ class View:
     def caption(self, position: int) -> str:
         mistake = self.task.mistake(self.records, position)
         true, predicted = (text(_listed(mistake[key])) for key in ("label", "predicted"))
+        if true == predicted:
+            return true
         return f'{true} <span class="wrong">→ {predicted}</span>'
 
     def pictures(self, position: int, explained: bool) -> list[Image.Image]:
