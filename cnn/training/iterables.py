@@ -4,7 +4,7 @@ import itertools
 import os
 import pickle
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from cnn.training.sources import Block, Source, in_blocks
 
 MAX_REPLAYED_BYTES = 2 << 30
 _SPECIMEN_BYTES = 16 << 20
+_KEYS = ("image", "img", "x"), ("label", "labels", "target", "mask", "y")
 
 
 class _Scan(NamedTuple):
@@ -224,7 +225,13 @@ def _only_shuffles(loader: Any) -> bool:
 
 
 def _as_arrays(item: Any) -> tuple[Array, ...]:
-    """The inputs and the target of (x, y), (a, b, y) or ((a, b), y)."""
+    """The inputs and the target of (x, y), (a, b, y), ((a, b), y) or {"image": x, "label": y}."""
+    if isinstance(item, Mapping):
+        keys = [key for wanted in _KEYS for key in wanted if key in item]
+        if len(keys) != 2 or keys[0] not in _KEYS[0] or keys[1] not in _KEYS[1]:
+            found = ", ".join(map(str, item))
+            raise TypeError(f"each item must have one image and one label, not the keys {found}")
+        item = [item[key] for key in keys]
     if not isinstance(item, tuple | list) or len(item) < 2:
         raise TypeError(f"each item must be an (image, label) pair, not {type(item).__name__}")
     *inputs, target = item

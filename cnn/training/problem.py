@@ -11,6 +11,7 @@ import numpy as np
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array, as_batch
 from cnn.data import Dataset, Split
+from cnn.data.layout import flat_shape
 from cnn.data.rule import InputRule
 from cnn.models import ends
 from cnn.models.description import plain
@@ -227,8 +228,9 @@ def _input_rule(model: Model, given: Given) -> InputRule | None:
 
 
 def _accepted_shape(model: Model, shape: Shape) -> Shape | None:
-    """The samples' own `shape`, or that of grey images, if the network takes it."""
-    for candidate in [shape, (1, *shape)][: 1 + (len(shape) < 3)]:
+    """The samples' own `shape`, or that of the images in them, if the network takes it."""
+    grey = (1, *shape) if len(shape) < 3 else None
+    for candidate in filter(None, (shape, grey, len(shape) == 1 and flat_shape(shape[0]))):
         with contextlib.suppress(ValueError):
             trace_layer(model, [candidate], False)
             return candidate

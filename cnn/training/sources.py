@@ -80,6 +80,8 @@ class Arrays(Source):
         self.specimens = tuple(map(_sliceable, inputs))
         self.targets = _sliceable(targets)
         for array in self.specimens:
+            if array.dtype.kind in "US":
+                raise ValueError(f"{name} holds text: cnn.load_dataset reads files and folders")
             if len(array.shape) < 2 or not math.prod(array.shape):
                 raise ValueError(
                     f"{name} has shape {array.shape}: pass one or more, as (N, C, H, W)"

@@ -122,7 +122,8 @@ def test_they_resume_to_the_same_bits(data, tmp_path):
         (X, "no labels"),
         ("photos", "load_dataset"),
         ([], "empty"),
-        ([{"image": X[0], "label": 1}], r"\(image, label\) pair"),
+        ([X[0]], r"\(image, label\) pair"),
+        ([{"a": X[0], "b": 1}], "not the keys a, b"),
         ([(X[0], 1), (X[0, :, :9], 2)], "differ in shape"),
         (iter(lambda: BATCHES[0], None), "never ends"),
     ],
@@ -195,3 +196,17 @@ def test_several_outputs():
         Both().compute(trainer.model(x), y)[0]
     )
     assert np.mean(trainer.model.predict(x) == y) > 0.9
+
+
+def test_items_may_be_dictionaries():
+    same_as_arrays([{"label": y, "id": 5, "image": x} for x, y in zip(X, Y, strict=True)])
+
+
+def test_flat_rows_are_images_to_a_network_that_takes_only_those():
+    model = cnn.Sequential(cnn.Conv2d(None, 2, 3), cnn.Flatten(), cnn.Linear(None, 10))
+    assert fitted(model, X.reshape(len(X), -1), Y).model.input_shape == X.shape[1:]
+
+
+def test_file_names_in_place_of_images_are_refused_with_the_remedy():
+    with pytest.raises(ValueError, match="load_dataset"):
+        fitted(small_model(), ["a.png", "b.png"], [0, 1])
