@@ -131,3 +131,19 @@ def test_auto_changes_the_steps_only_where_bfloat16_is_faster(photos):
     auto, used = trained("auto"), methods.precision_used("auto")
     differs = any(not np.array_equal(auto[key], w) for key, w in trained("float32").items())
     assert differs == (used == "bfloat16")
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_an_imagenet_network_from_elsewhere_sees_normalised_pixels(photos, tmp_path, own):
+    onnx = pytest.importorskip("onnx")
+    mean, std = np.array([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])
+    network = cnn.Sequential(
+        *[cnn.Normalize(mean, std)] * own, cnn.Conv2d(3, 4, 9, stride=8), cnn.Flatten(),
+        cnn.Linear(None, 1000), input_shape=(3, 72, 72),
+    )  # fmt: skip
+    cnn.onnx.export(network, path := tmp_path / "network.onnx")
+    del (foreign := onnx.load(path)).metadata_props[:]
+    onnx.save(foreign, path)
+    rule = cnn.train_on(photos, init=path, epochs=1).input_rule
+    white = rule.prepare(np.full((1, 3, 72, 72), 255, np.uint8))[0, :, 0, 0]
+    np.testing.assert_allclose(white, 255 if own else (1 - mean) / std, rtol=1e-5)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from cnn import nn
 from cnn.app.config import Config
 from cnn.data import Dataset
+from cnn.data.rule import InputRule
 from cnn.formats.loading import load
 from cnn.graph.node import Node
 from cnn.models import ends
@@ -22,6 +24,10 @@ from cnn.training.team import Team
 
 USUAL_WEIGHT = 0.11  # the size of the weights that the preset finetune's rate was chosen for
 HEAD_SAMPLES, HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 8000, 300, 64, 0.0015
+IMAGENET = InputRule(
+    (3, 224, 224), values="pixels", bounds=(0, 255), white=(255,),
+    offset=(123.675, 116.28, 103.53), scale=(58.395, 57.12, 57.375),
+)  # fmt: skip
 
 
 def is_pretrained_name(init: str) -> bool:
@@ -45,7 +51,17 @@ def open_model(init: str) -> Module:
         raise ValueError(
             f"{init}: No such file or folder, nor a pretrained network: {', '.join(NAMES)}"
         )
-    return load(init)
+    model = load(init)
+    if model.input_rule is None and _is_bare_imagenet(model):
+        model.input_rule = replace(IMAGENET, shape=model.input_shape)
+    return model
+
+
+def _is_bare_imagenet(model: Module) -> bool:
+    """Whether it is like PyTorch's classifiers, which leave normalising to their caller."""
+    graph = model.graph()
+    readers = {node.op for node in graph.nodes if graph.inputs[0] in node.inputs}
+    return (graph.inputs[0].shape[0], graph.outputs[0].size, readers) == (3, 1000, {"conv"})
 
 
 def knows(saved: Module, data: Dataset, outputs: int) -> bool:
