@@ -4,7 +4,7 @@ from cnn.core.extras import require
 
 require("onnx", extra="onnx")
 
-from cnn.formats.onnx.channels import channels_first  # noqa: E402
+
 from cnn.formats.onnx.files import export, load  # noqa: E402
 
-__all__ = ["channels_first", "export", "load"]
+__all__ = ["export", "load"]
