@@ -136,6 +136,7 @@ REFUSED = {
     "cannot become float16": lambda self, x: x.to(torch.float16),
     "draws random numbers": lambda self, x: x + torch.randn(8),
     "torch.rand is not": lambda self, x: x * torch.rand((x.shape[0], 1, 1, 1)).floor(),
+    "as one tuple": lambda self, x: x + torch.zeros(x.size(0), 1, 6, 8),
     "Block draws random numbers": lambda self, x: x if random.random() < 0.5 else -x,
     "Reverse has a backward of its own": lambda self, x: Reverse.apply(x),
     "changes a buffer in place": counting,
@@ -156,7 +157,7 @@ def test_a_refusal_gives_the_name_and_the_place(message):
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(ValueError, match=r"^layer block") as refusal:
         cnn.from_torch(module, SHAPE)
-    assert message in str(refusal.value)
+    assert message in str(refusal.value).splitlines()[0]  # the next quotes the table above
     assert f"{__file__}, line" in str(refusal.value)
     torch.testing.assert_close(module.state_dict(), before)
 
@@ -247,6 +248,11 @@ def test_several_inputs_and_outputs_that_differ_by_mode():
     model = cnn.from_torch(Pair(), (SHAPE, SHAPE))
     np.testing.assert_array_equal(model(X, 2 * X), X + 2 * X)
     np.testing.assert_array_equal(model.forward(X, X), (X + X, X * X))
+
+
+def test_a_shape_with_its_batch_axis_is_pointed_out():
+    with pytest.raises(ValueError, match=r"leave out the batch axis: \(4, 6, 8\)"):
+        cnn.from_torch(nn.Conv2d(4, 4, 1), (1, *SHAPE))
 
 
 def test_a_size_that_the_module_fixes_is_refused_at_other_sizes():

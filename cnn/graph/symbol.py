@@ -205,6 +205,9 @@ class Symbol:
         "NumPy code in a cnn.Layer"
     )
     __array__ = __array_function__ = numpy = _no_numpy
+    __torch_function__ = classmethod(
+        _refusal("PyTorch cannot take cnn's tensors: write cnn for torch and nn, or use from_torch")
+    )
     __len__ = _refusal("a traced batch has no length: write x.size(0)")
     __setitem__ = _refusal("a part of a tensor cannot be assigned to: join the parts with cnn.cat")
     __matmul__ = __rmatmul__ = _refusal("@ is not supported: use cnn.Linear or F.linear")

@@ -185,4 +185,7 @@ def cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 @numpy_names
 def stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     """Joins tensors along a new axis."""
-    return cat([Tensor.of(x).unsqueeze(dim) for x in tensors], dim)
+    parts = [Tensor.of(x) for x in tensors]
+    if dim == 0 and any(x.batched for x in parts):
+        raise TraceError("stack along dim=0 would move the batch axis: stack along dim=1")
+    return cat([x.unsqueeze(dim) for x in parts], dim)

@@ -1,6 +1,5 @@
 """Records the nodes that a `forward` makes, while it runs on symbolic tensors."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,9 +14,7 @@ from cnn.core.parameter import Parameter
 from cnn.graph.node import Node
 from cnn.graph.shapes import shape_of
 
-_LIBRARIES = tuple(
-    folder + os.sep for folder in (os.path.dirname(os.path.dirname(__file__)), *np.__path__)
-)
+_LIBRARIES = "cnn", "numpy", "torch"
 
 
 class TraceError(ValueError):
@@ -29,10 +26,9 @@ def users_line(frames: Sequence[tuple[FrameType, int]]) -> str:
     import linecache
 
     for frame, number in reversed(frames):
-        if not (path := frame.f_code.co_filename).startswith(_LIBRARIES):
-            return f"\n  {path}, line {number}: {linecache.getline(path, number).strip()}".rstrip(
-                ": "
-            )
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            text = linecache.getline(path := frame.f_code.co_filename, number).strip()
+            return f"\n  {path}, line {number}: {text}".rstrip(": ")
     return ""
 
 

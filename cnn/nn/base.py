@@ -279,6 +279,8 @@ class Layer(Tree):
         if not isinstance(module, Layer):
             called = isinstance(module, type) and issubclass(module, Layer)
             hint = f": write {module.__name__}()" if called else ""
+            if type(module).__module__.startswith("torch."):
+                hint = ": that is PyTorch's, which cnn.from_torch converts"
             raise TypeError(f"layer {name} must be a cnn.Layer, not {module!r}{hint}")
         if not isinstance(name, str) or not name or "." in name:
             raise ValueError(f"a layer's name must be text without a dot, not {name!r}")

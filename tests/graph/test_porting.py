@@ -58,6 +58,7 @@ def test_an_idiom_gives_what_pytorch_does_and_is_saved(torch, tmp_path, text):
     [
         ("x + torch.randn_like(x)", "would never change"),
         ("x + F.group_norm(self.gain.view(2, 2), 2).sum()", "not on weights"),
+        ("torch.stack([x, x]).sum(0)", "stack along dim=0.*dim=1"),
         ("x.repeat(2, 1, 1, 1)", "1 for a batch"),
         ("[sample for sample in x]", "mix the samples"),
         ("x * torch.ones(6, dtype='int64')", "cannot become int64"),
@@ -67,6 +68,19 @@ def test_an_idiom_gives_what_pytorch_does_and_is_saved(torch, tmp_path, text):
 def test_what_would_differ_is_refused_with_its_line(text, message):
     with pytest.raises(cnn.TraceError, match=rf"(?s){message}.*<written>, line 8"):
         porting.expression(text, **MEMBERS).graph((4, 6, 6))
+
+
+def test_what_is_left_of_pytorch_in_a_port_is_named(torch):
+    class Net(cnn.Module):
+        def forward(self, x):
+            return self.left(x)
+
+    for left in torch.relu, torch.nn.Conv2d(4, 4, 1), torch.nn.functional.silu:
+        (model := Net()).left = left
+        with pytest.raises(cnn.TraceError, match=r"(?s)PyTorch cannot.*from_torch.*self\.left"):
+            model.graph((4, 6, 6))
+    with pytest.raises(TypeError, match=r"not ReLU\(\): that is PyTorch's"):
+        cnn.Sequential(torch.nn.ReLU())
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cnn.core.arguments import sample_shapes
+from cnn.graph.trace import TraceError
 from cnn.models.module import Traced
 from cnn.models.recording import record
 
@@ -17,5 +18,11 @@ def from_torch(module: Any, input_shape: Sequence[Any]) -> Traced:
         raise TypeError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     from cnn.formats.pytorch.modules import Mirror  # imports PyTorch
 
-    mirror = Mirror(module)
-    return Traced.holding(mirror, record(mirror, sample_shapes("input_shape", input_shape)))
+    mirror, shapes = Mirror(module), sample_shapes("input_shape", input_shape)
+    try:
+        return Traced.holding(mirror, record(mirror, shapes))
+    except ValueError as error:
+        if len(shapes[0]) == 4 and not isinstance(error, TraceError):
+            hint = f"in input_shape, leave out the batch axis: {shapes[0][1:]}"
+            raise ValueError(f"{error}\n{hint}") from None
+        raise

@@ -103,7 +103,13 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     ),
     "zeros_like": creation.zeros_like,
 }
-_PLUMBING = {*dir(object), "__array_ufunc__", "__array_function__", "__getattr__"}
+_PLUMBING = {
+    *dir(object),
+    "__array_ufunc__",
+    "__array_function__",
+    "__torch_function__",
+    "__getattr__",
+}
 _COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
 _SHARED = {
     name: getattr(Tensor, name)

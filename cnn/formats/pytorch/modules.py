@@ -1,13 +1,11 @@
 """A tree of our layers beside a copy of a PyTorch module, whose calls go to their counterparts."""
 
 import copy
-import os
 import pickle
 import random
-import traceback
+import re
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -50,11 +48,8 @@ class Mirror(Module):
         for part, modes in self._modes.items():
             part.training = modes[self.training]
         take_count()  # a refused module may have left one
-        try:
-            with torch.inference_mode(False), torch.enable_grad():
-                result = self._copy(*map(StandIn, inputs))
-        except ValueError as error:
-            raise error.with_traceback(_outside_pytorch(error.__traceback__)) from None
+        with torch.inference_mode(False), torch.enable_grad():
+            result = self._copy(*map(StandIn, inputs))
         outputs = tuple(batches_in(result))
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -140,7 +135,10 @@ def _follow(holder: Layer, forward: Callable[..., Any], /, *arguments: Any, **na
         except ValueError:
             raise
         except Exception as error:
-            refusal = TraceError(f"{holder._kind} cannot be followed: {error!r}")
+            # PyTorch's parser takes a traced size in first place for the whole shape.
+            unpacked = re.match(r"(zeros|ones)\(\) takes 1 positional argument", str(error))
+            cause = f"give torch.{unpacked[1]} its sizes as one tuple" if unpacked else repr(error)
+            refusal = TraceError(f"{holder._kind} cannot be followed: {cause}")
             raise refusal.with_traceback(error.__traceback__) from None
         if _random_states() != before:
             raise TraceError(f"{holder._kind} draws random numbers, and not through dropout")
@@ -157,12 +155,3 @@ def _random_states() -> tuple[Any, ...]:
     """A draw from any of these would be recorded as a constant."""
     numpy = pickle.dumps(np.random.get_state())
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpy
-
-
-def _outside_pytorch(steps: TracebackType | None) -> TracebackType | None:
-    """Without PyTorch's own frames, so that the last is a line of the user's `forward`."""
-    kept = None
-    for frame, line in reversed(list(traceback.walk_tb(steps))):
-        if not frame.f_code.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep):
-            kept = TracebackType(kept, frame, -1, line)
-    return kept
