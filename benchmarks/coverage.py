@@ -47,6 +47,7 @@ def check(name: str) -> str | None:
         # Draws would differ, and the statistics of two small images would magnify rounding.
         if "Drop" in type(part).__name__ or hasattr(part, "running_mean"):
             part.eval()
+    module.drop_rate = 0.0  # some call F.dropout themselves
     try:
         model = cnn.from_torch(module, x.shape[1:])
         model.forward(x.detach().numpy())
