@@ -205,7 +205,7 @@ class Symbol:
         "NumPy code in a cnn.Layer"
     )
     __array__ = __array_function__ = numpy = _no_numpy
-    __torch_function__ = classmethod(
+    __torch_function__: Any = classmethod(
         _refusal("PyTorch cannot take cnn's tensors: write cnn for torch and nn, or use from_torch")
     )
     __len__ = _refusal("a traced batch has no length: write x.size(0)")
