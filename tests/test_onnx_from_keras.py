@@ -46,3 +46,9 @@ def test_with_its_channels_first_it_takes_image_files(name, tmp_path):
     assert cnn.onnx.channels_first(moved) is moved
     moved.task = "segmentation" if name == "unet" else None
     assert_close(moved.predict_proba(tmp_path / "a.png"), np.moveaxis(model(pixels), -1, 1))
+
+
+def test_a_model_that_was_fitted_to_arrays_keeps_their_layout_and_scale():
+    model = cnn.load(FOLDER / "digits.onnx")
+    model.input_rule = cnn.InputRule(model.input_shape, scale=(1000,))
+    assert cnn.onnx.channels_first(model) is model

@@ -18,9 +18,11 @@ class Permute(Module):
 
 def channels_first(model: Module) -> Module:
     """If `model` takes (H, W, C) pictures, one with its layers that takes and gives (C, H, W)."""
+    if not isinstance(model, Sequential) or model.input_rule:  # a rule is for its own layout
+        return model
     shape = model.input_shape or ()
     moved = (*shape[-1:], *shape[:-1])
-    if not isinstance(model, Sequential) or is_picture_shape(shape) or not is_picture_shape(moved):
+    if is_picture_shape(shape) or not is_picture_shape(moved):
         return model
     layers = [Traced.of(Permute(0, 2, 3, 1), moved), *model]
     if len(output := model.output_shape(shape)) == 3:
