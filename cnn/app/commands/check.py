@@ -21,12 +21,12 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{model.summary()}\n\nLargest relative error of each layer's gradients")
     rng, shape, wrong = np.random.default_rng(0), model.input_shape, []
     for index, layer in enumerate(model if isinstance(model, Sequential) else [model]):
-        # What takes an image of any size is checked on a small one.
+        # A whole network would take minutes: it gets a small image, and fewer single entries.
         small = (shape[0], *(min(side, SIDE) for side in shape[1:]))
-        sample = small if isinstance(layer, UNet | Classifier) else shape
+        sample, entries = (small, 0) if isinstance(layer, UNet | Classifier) else (shape, 24)
         try:
             # Random inputs, as the flat areas of real images sit on the kinks of ReLU and pooling.
-            errors = check_gradients(layer, rng.standard_normal((BATCH, *sample)))
+            errors = check_gradients(layer, rng.standard_normal((BATCH, *sample)), entries=entries)
             verdict = f"{max(errors.values()):.1e}  ok"
         except GradientError as error:
             verdict = f"WRONG: {error}"
