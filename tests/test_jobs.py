@@ -161,3 +161,11 @@ def test_two_ranks_measure_what_one_would(run, tmp_path):
 def test_a_number_is_learnt_without_moving_the_image(run):
     moves = config.read(run.folder / "config.yaml").augment is not None
     assert moves == (run.name not in ("numbers", "signals"))
+
+
+def test_data_for_another_task_is_refused_as_that(tmp_path):
+    toy_data.class_folders(tmp_path / "data", 6, (32, 24))
+    model = cnn.Sequential(cnn.Conv2d(3, 2, 1))
+    images = np.zeros((2, 3, 8, 8), np.uint8)
+    cnn.Trainer(model, cnn.SGD(0.1)).fit(images, np.indices((2, 8, 8))[0], out=tmp_path / "run")
+    assert "not a mask" in refusal("evaluate", tmp_path / "run", "--data", tmp_path / "data")

@@ -107,8 +107,8 @@ def _choose_picture(
     if tiling:
         native = given or Picture("native", (3, 1, 1), "dark")
         return replace(native, mode="native", shape=(native.shape[0], *tiling.size)), bool(given)
-    if given:
-        return given, True
+    if given:  # without tiles, images of several sizes could not make one array
+        return replace(given, mode="stretch") if given.mode == "native" else given, True
     [(usual, count)] = sizes.most_common(1) or [((DEFAULT_SIZE, DEFAULT_SIZE), 0)]
     large = 2 * sum(n for size, n in sizes.items() if max(size) > DEFAULT_SIZE) > sizes.total()
     side = request.image_size or DEFAULT_SIZE

@@ -102,7 +102,7 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
     if request.image_size:
         raise ValueError("images with masks keep their size: leave image_size out")
     if request.task not in (None, "segmentation", "regression"):
-        raise ValueError(f"{root} holds images and masks, which --task {request.task} cannot use")
+        raise ValueError(f"{root} holds images and masks, which are of no use for {request.task}")
     mask_of = {image: mask for split in pairs.values() for image, mask in split.items()}
     sizes, counted = _survey(mask_of, request)
     files = {key: [image for image in images if image in sizes] for key, images in pairs.items()}

@@ -130,7 +130,7 @@ def _as_masks(splits: dict[str, Samples]) -> tuple[list[Any], dict[str, Array]]:
 def _as_numbers(samples: Samples, task: str) -> Array:
     labels = samples.labels
     if labels.dtype.kind in "US":
-        raise ValueError(f"{samples.source}: its labels are names, which --task {task} cannot use")
+        raise ValueError(f"{samples.source}: its labels are names, which are of no use for {task}")
     labels = labels[:, None] if labels.ndim in (1, 3) else arrange(labels, None)
     for block in blocks(labels):
         usable = np.isin(block, (0, 1)) if task == "multilabel" else np.abs(block) < 1e38
