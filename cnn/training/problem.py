@@ -230,7 +230,8 @@ def _input_rule(model: Model, given: Given) -> InputRule | None:
 def _accepted_shape(model: Model, shape: Shape) -> Shape | None:
     """The samples' own `shape`, or that of the images in them, if the network takes it."""
     grey = (1, *shape) if len(shape) < 3 else None
-    for candidate in filter(None, (shape, grey, len(shape) == 1 and flat_shape(shape[0]))):
+    square = flat_shape(shape[0]) if len(shape) == 1 else None
+    for candidate in filter(None, (shape, grey, square)):
         with contextlib.suppress(ValueError):
             trace_layer(model, [candidate], False)
             return candidate
