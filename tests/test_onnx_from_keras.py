@@ -9,6 +9,8 @@ from support.interop import assert_close
 from support.onnx_files import assert_as_onnx_runtime, assert_same, runtime
 
 import cnn
+from cnn.predict import main as predict
+from cnn.train import main as train
 
 FOLDER = Path(__file__).parent / "keras"
 
@@ -52,3 +54,14 @@ def test_a_model_that_was_fitted_to_arrays_keeps_their_layout_and_scale():
     model = cnn.load(FOLDER / "digits.onnx")
     model.input_rule = cnn.InputRule(model.input_shape, scale=(1000,))
     assert cnn.onnx.channels_first(model) is model
+
+
+def test_the_commands_give_it_image_files(tmp_path, capsys):
+    for index in range(16):
+        (folder := tmp_path / "data" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (12, 12), 15 * index).save(file := folder / f"{index}.png")
+    predict([model := str(FOLDER / "digits.onnx"), str(file)])
+    assert capsys.readouterr().out.startswith(f"{file}\t")
+    run = ["--out", str(tmp_path / "run"), "--epochs", "1"]
+    train(["--data", str(folder.parent), "--init", model, *run])
+    assert cnn.load(tmp_path / "run").predict(file)[0] in ("a", "b")

@@ -11,6 +11,7 @@ from cnn import nn
 from cnn.app.config import Config
 from cnn.data import Dataset
 from cnn.data.rule import InputRule
+from cnn.formats.channels import channels_first
 from cnn.formats.loading import load
 from cnn.graph.node import Node
 from cnn.models import ends
@@ -51,7 +52,7 @@ def open_model(init: str) -> Module:
         raise ValueError(
             f"{init}: No such file or folder, nor a pretrained network: {', '.join(NAMES)}"
         )
-    model = load(init)
+    model = channels_first(load(init))
     if model.input_rule is None and _is_bare_imagenet(model):
         model.input_rule = replace(IMAGENET, shape=model.input_shape)
     return model

@@ -7,6 +7,7 @@ from cnn.app import config as configs
 from cnn.app.cli import Parser
 from cnn.app.datasets import read_to_evaluate
 from cnn.data.names import printable
+from cnn.formats.channels import channels_first
 from cnn.formats.loading import load
 from cnn.models.module import Module
 from cnn.training.evaluation import Evaluation, evaluate
@@ -20,7 +21,10 @@ def main(argv: list[str] | None = None) -> None:
     add("--data", metavar="PATH", help="(default: the run's data, or else mnist)")
     add("--target", nargs="+", action="extend", metavar="COLUMN", help="(default: the run's)")
     arguments = parser.parse_args(argv)
-    model, config = load(arguments.model), _config_of(os.path.expanduser(arguments.model))
+    model, config = (
+        channels_first(load(arguments.model)),
+        _config_of(os.path.expanduser(arguments.model)),
+    )
     if (source := arguments.data) is None:
         source = config.data
         print(f"evaluating on {printable(source)}; --data names other data", file=sys.stderr)

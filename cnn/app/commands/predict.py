@@ -10,6 +10,7 @@ from typing import Any
 from cnn.app.cli import Parser
 from cnn.data.names import printable
 from cnn.data.rendering import as_pillow
+from cnn.formats.channels import channels_first
 from cnn.formats.loading import load
 from cnn.models.module import Module
 from cnn.models.prediction import Batch, batches
@@ -24,7 +25,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--out", metavar="DIR", help="save each mask as a PNG file in DIR, under its input's name")
     add("--save-inputs", metavar="DIR", help="save what the network saw, as PNG files in DIR")
     arguments = parser.parse_intermixed_args(argv)
-    model, unreadable = load(arguments.model), 0
+    model, unreadable = channels_first(load(arguments.model)), 0
     for batch in batches(model, arguments.files, skip_unreadable=True):
         unreadable += len(batch.errors)
         for error in batch.errors:
