@@ -10,6 +10,7 @@ from support.training import command, digits, refusal
 
 import cnn
 from cnn.app import config
+from cnn.app.job import Job
 
 ESCAPE = "\x1b[2J"
 
@@ -110,3 +111,11 @@ def test_thousands_of_classes_take_little_room(tmp_path):
     command("report", tmp_path / "run")
     for name in "metrics.json", "report.html":
         assert (tmp_path / "run" / name).stat().st_size < 500_000
+
+
+def test_only_the_bundled_digits_get_upstrokes(tmp_path):
+    digits = cnn.load_dataset("mnist").test
+    np.savez(tmp_path / "other.npz", x_train=digits.images[:200], y_train=digits.labels[:200])
+    for data in "mnist", str(tmp_path / "other.npz"):
+        augment = Job.prepare(None, None, {"data": data}).config.augment
+        assert ("Upstroke" in augment) == (data == "mnist")

@@ -142,9 +142,11 @@ def test_labels_may_have_any_integer_type_and_stride(dtype):
 
 @pytest.mark.parametrize("loss", [cnn.MSELoss(), cnn.L1Loss(), cnn.BCEWithLogitsLoss()], ids=repr)
 @pytest.mark.parametrize("shape", [(2, 3), (2, 1, 3, 3)])
-def test_uint8_targets_are_taken_at_their_value(loss, shape):
+def test_uint8_targets_are_taken_at_their_value_unless_they_are_pixels(loss, shape):
     output, mask = np.full(shape, 0.5), np.ones(shape, np.uint8)
     assert loss(output, mask)[0] == loss(output, mask.astype(float))[0]
+    expected = 0.2 if len(shape) == 4 else 51.0
+    assert loss(output, 51 * mask)[0] == loss(output, expected * mask)[0]
 
 
 @pytest.mark.parametrize(

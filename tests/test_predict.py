@@ -82,3 +82,9 @@ def test_a_bad_file_is_one_line_and_a_failure(model):
     )
     [line] = result.stderr.splitlines()
     assert result.returncode == 1 and "broken.jpg: this is not an image" in line
+
+
+def test_a_model_without_a_task_is_given_one(model, capsys):
+    assert all(
+        "value" in line for line in output(capsys, "mark.png", "--task=regression", "--json")
+    )

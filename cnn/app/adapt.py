@@ -37,13 +37,15 @@ def preset_for(data: Dataset, has_init: bool) -> tuple[str, str]:
     if len(sides) == 1:
         return "signals", "signals"
     if max(sides) > PHOTO_SIDE and (channels == 3 or has_init):
-        return "finetune", "large images"
+        return "finetune", f"images of {'×'.join(map(str, sides))}"
     return ("photos", "small colour images") if channels == 3 else ("default", "")
 
 
-def to_data(preset: Config, data: Dataset) -> Config:
+def to_data(preset: Config, data: Dataset, is_mnist: bool) -> Config:
     """The preset's network, loss, augmentation and validation share, as `data` needs them."""
     shape = data.train.images.shape[1:]
+    if not is_mnist and "Upstroke" in (preset.augment or ()):  # its second class may be anything
+        preset = replace(preset, augment=[spec for spec in preset.augment if spec != "Upstroke"])
     if preset.model is not None and len(shape) == 2:
         preset = to_signals(preset, shape[1])
     elif preset.model is not None and not is_per_pixel(data):

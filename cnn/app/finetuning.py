@@ -24,7 +24,7 @@ from cnn.training.schedules import OneCycle
 from cnn.training.team import Team
 
 USUAL_WEIGHT = 0.11  # the size of the weights that the preset finetune's rate was chosen for
-HEAD_SAMPLES, HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 8000, 300, 64, 0.0015
+HEAD_SAMPLES, HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 8000, 300, 64, 0.001
 IMAGENET = InputRule(
     (3, 224, 224), values="pixels", bounds=(0, 255), white=(255,),
     offset=(123.675, 116.28, 103.53), scale=(58.395, 57.12, 57.375),

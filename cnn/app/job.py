@@ -60,7 +60,8 @@ class Job:
             elif config.init is not None:
                 saved = _default_backbone(config.init)
         if path is None:
-            config = adapt.to_data(config if saved is None else replace(config, model=None), data)
+            config = config if saved is None else replace(config, model=None)
+            config = adapt.to_data(config, data, asked.data == "mnist")
         config = config.overridden(options)
 
         model, has_new_head = _network(config, data, saved)

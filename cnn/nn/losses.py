@@ -131,6 +131,8 @@ class CompiledLoss(Loss):
             raise TypeError(f"{name}'s targets must be numbers, not {values.dtype}")
         if values.shape != shape:
             raise ValueError(f"{name} needs targets of shape {shape}, not {values.shape}")
+        if values.dtype == np.uint8 and values.ndim > 3 and values.max(initial=0) > 1:
+            return values / np.float32(255)  # pixels, as in an input, unless it is a mask
         return values.astype(FLOAT32, copy=False)
 
 

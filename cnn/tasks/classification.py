@@ -165,6 +165,6 @@ def _as_scores(outputs: Array) -> Array:
     if outputs.ndim < 2 or math.prod(outputs.shape[2:]) != 1:
         raise ValueError(
             f"the model's output has shape {outputs.shape}, not a score for each class: set "
-            'model.task to "segmentation" or "regression"'
+            'model.task, or --task, to "segmentation" or "regression"'
         )
     return outputs.reshape(outputs.shape[:2])

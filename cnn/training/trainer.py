@@ -41,7 +41,9 @@ class Trainer:
             ("loss", loss, Loss, "cnn.MSELoss()"),
         ):
             if not isinstance(value, kind):
-                raise TypeError(f"{name} must be one such as {example}, not {value!r}")
+                origin = type(value).__module__.partition(".")[0]
+                whose = "PyTorch's " * (origin == "torch")
+                raise TypeError(f"{name} must be one such as {example}, not {whose}{value!r}")
         self.model, self.optimizer, self.loss = model, optimizer, loss
         self.epochs_done = 0
         self.history: History | None = None

@@ -14,6 +14,7 @@ from cnn.formats.channels import channels_first
 from cnn.formats.loading import load
 from cnn.models.module import Module
 from cnn.models.prediction import Batch, batches
+from cnn.tasks import TASKS
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -24,8 +25,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--json", action="store_true", help="print a JSON object on each line")
     add("--out", metavar="DIR", help="save each mask as a PNG file in DIR, under its input's name")
     add("--save-inputs", metavar="DIR", help="save what the network saw, as PNG files in DIR")
+    add("--task", metavar="NAME", help=f"of a model that stores none: {', '.join(TASKS)}")
     arguments = parser.parse_intermixed_args(argv)
     model, unreadable = channels_first(load(arguments.model)), 0
+    if arguments.task:
+        model.task = arguments.task
     for batch in batches(model, arguments.files, skip_unreadable=True):
         unreadable += len(batch.errors)
         for error in batch.errors:

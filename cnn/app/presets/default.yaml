@@ -16,7 +16,7 @@ model:
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
 optimizer: {AdamW: {lr: 0.01, betas: [0.8, 0.95], weight_decay: 0.01}}
 schedule: {OneCycle: {rise: 0.15}}
-augment: [{Shift: {pixels: 1}}]
+augment: [Upstroke, {Shift: {pixels: 1}}]
 epochs: 3
 min_steps: 1000
 batch_size: 64

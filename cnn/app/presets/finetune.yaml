@@ -1,10 +1,10 @@
 # The default for large images. It does not flip, since left and right may be what matters.
 init: mobilenetv3_large_100
-freeze: 0.15  # the first layers cost the most, on their large maps, and change the least
+freeze: 0.3  # the first layers cost the most, on their large maps, and change the least
 freeze_statistics: true
 precision: auto
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
-optimizer: {AdamW: {lr: 0.0003, weight_decay: 0.01}}
+optimizer: {AdamW: {lr: 0.0008, weight_decay: 0.01}}
 schedule: {OneCycle: {rise: 0.15}}
 augment: [{Crop: {scale: 0.75, aspect: 1.2}}]
 epochs: 2
