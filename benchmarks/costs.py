@@ -49,7 +49,7 @@ def draw(rng: random.Random) -> tuple[cnn.Sequential, tuple[int, ...]]:
             outputs, groups = inputs, max(inputs // rng.choice((1, 1, 4, 8, 16)), 1)
         kernel = rng.choice((1, 3, 3, 3, 3, 5, 5, 7))
         stride = 1 if family == "pooled" else rng.choice((1, 1, 1, 2))
-        side, batch = round(6 * 12 ** rng.random()), rng.choice((1, 4, 16, 32))
+        side, batch = round(6 * 12 ** rng.random()), rng.choice((1, 4, 16, 32, 64))
         flops = 2 * batch * (side / stride * kernel) ** 2 * inputs * outputs / groups
         if inputs % groups == 0 and FLOPS[0] < flops < FLOPS[1]:
             conv = cnn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)

@@ -1,7 +1,10 @@
 """The fully connected layer."""
 
+from cnn.core.parameter import Parameter
 from cnn.graph.node import Node
 from cnn.lower.conv import lower_linear_on_channels
+from cnn.lower.conv.costs import CACHED_BYTES
+from cnn.lower.conv.methods import precision_used
 from cnn.lower.rearrange import flatten
 from cnn.plan.builder import Plan, Value
 
@@ -10,6 +13,12 @@ def _reads_image(plan: Plan, x: Value, outputs: int) -> bool:
     """Whether putting the weights in the image's order is less work than flattening it."""
     most_outputs = plan.batch // 4 if plan.training else 32
     return len(x.shape) > 1 and x.channels == x.pitch and outputs <= most_outputs
+
+
+def _repays_packing(plan: Plan, weight: Parameter) -> bool:
+    """Weights that stay put do, with many samples or where bfloat16 halves what comes from afar."""
+    halved = precision_used(plan.precision) == "bfloat16" and 4 * weight.size > CACHED_BYTES
+    return not plan.training and weight.shape[0] >= 32 and (plan.batch >= 64 or halved)
 
 
 def linear(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
@@ -22,8 +31,8 @@ def linear(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> V
         plan.name = node.label + " flatten"
         x, plan.name = flatten(plan, x), node.label
     flops, flat, relu = 2 * weight.size, len(x.shape) == 1, bool(node.fused_one("relu"))
-    if flat and not plan.training and plan.batch >= 64 and weight.shape[0] >= 32:
-        return lower_linear_on_channels(plan, node, x, None)  # weights that stay put repay packing
+    if flat and _repays_packing(plan, weight):
+        return lower_linear_on_channels(plan, node, x, None)
     y = plan.value(node.shape, x.needs_gradient or plan.learns(weight) or plan.learns(bias))
     matrix, shift = weight.storage if flat else weight.zeros(), bias.storage if bias else None
     if not flat:

@@ -178,7 +178,7 @@ cdef class DepthwiseWeightGradient(DepthwiseSweep):
 
     def __init__(self, Tensor x, Tensor dy, down, across, Index members):
         super().__init__(x, dy, down, across, members)
-        self.tap_step = whole_vectors(x.pitch)
+        self.tap_step = whole_vectors(x.pitch) + LANES  # or all taps may share a cache set
         self.sums = Tensor(0, x.channels, len(down.taps) * len(across.taps) * members, 1,
                            self.tap_step)
 

@@ -3,7 +3,7 @@
 from libc.string cimport memcpy
 
 from cnn_ext.engine cimport Index
-from cnn_ext.vectors.simd cimport LANES, load, opaque, real, store
+from cnn_ext.vectors.simd cimport LANES, interleave, load, opaque, real, store, vec
 
 cdef enum:
     SHORT_RUN = 256  # reals that are not worth a call to the C library
@@ -46,6 +46,17 @@ cdef inline void copy_rows(const real* source, Index source_step, real* target, 
             memcpy(target, source, columns * sizeof(real))
         source += source_step
         target += target_step
+
+
+cdef inline void swap_runs(vec* rows, int run) noexcept nogil:
+    """One round of transposing a square. The rounds may come in any order."""
+    cdef vec even
+    cdef int i
+    for i in range(LANES):
+        if run < LANES and not i & run:
+            even = interleave(rows[i], rows[i + run], run, 0)
+            rows[i + run] = interleave(rows[i], rows[i + run], run, 1)
+            rows[i] = even
 
 
 cdef void move(Grid source, Grid target, Index rows, Index columns) noexcept nogil

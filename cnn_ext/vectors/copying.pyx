@@ -1,20 +1,10 @@
 # Copies of a matrix between any two layouts, transposing squares in registers.
 
 from cnn_ext.engine cimport Index, ceil_div
-from cnn_ext.vectors.simd cimport LANES, claim, fetch, interleave, load, opaque, real, store, vec
+from cnn_ext.vectors.simd cimport LANES, claim, fetch, load, opaque, real, store, vec
 
 cdef enum:
     FAR_REALS = 16384  # a matrix this large is unlikely to be in the nearer caches
-
-
-cdef inline void swap_runs(vec* rows, int run) noexcept nogil:
-    cdef vec even
-    cdef int i
-    for i in range(LANES):
-        if run < LANES and not i & run:
-            even = interleave(rows[i], rows[i + run], run, 0)
-            rows[i + run] = interleave(rows[i], rows[i + run], run, 1)
-            rows[i] = even
 
 
 cdef inline void transpose_square(const real* source, Index source_step, real* target,

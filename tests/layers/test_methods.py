@@ -42,6 +42,14 @@ def convolutions(draw, method):
             kernel, stride, dilation = draw(st.sampled_from([3, 5, 7])), draw(st.integers(1, 2)), 1
     elif method in ("patches", "scatter"):
         groups, dilation = 1, dilation if method == "scatter" else 1
+    elif method == "samples":
+        inputs, outputs, stride, dilation, groups = (
+            min(inputs, 17),
+            draw(st.integers(1, 17)),
+            1,
+            1,
+            1,
+        )
     elif not method.startswith("direct"):
         kernel = 3 if "4×4" in method else draw(st.sampled_from([3, 5]))
         stride = dilation = groups = 1
@@ -76,7 +84,7 @@ def test_a_method_matches_the_reference_in_the_same_bits_on_any_threads(
 
 
 def a_convolution_for(method, kind="Conv2d"):
-    channels = 4 if method == "strips" else 20
+    channels = 4 if method in ("strips", "samples") else 20
     groups = channels if method == "depthwise" else 1
     return f"nn.{kind}({channels}, {channels}, 3, padding=1, groups={groups})", (2, channels, 6, 8)
 
@@ -96,7 +104,8 @@ def test_a_forced_method_is_what_runs(kernel_set, method):
 @pytest.mark.kernels
 @pytest.mark.parametrize("kind", ["Conv2d", "ConvTranspose2d"])
 @pytest.mark.parametrize(
-    "method", ["direct", "Winograd 6×6", "Winograd 4×4", "strips", "depthwise", "scatter"]
+    "method",
+    ["direct", "Winograd 6×6", "Winograd 4×4", "strips", "samples", "depthwise", "scatter"],
 )
 @pytest.mark.parametrize(
     "text",
@@ -136,6 +145,20 @@ def test_long_and_deep_products(kernel_set, method, layer, shape):
     layer, x, dy = in_small_integers(*make_case(layer(), shape))
     with forcing(method), split("as shipped", 3):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("shape", [(37, 2, 9, 8), (18, 5, 61, 90)])  # the second has several bands
+def test_samples_in_lanes_with_a_short_last_slice(kernel_set, shape, pooled):
+    layers = (
+        cnn.Conv2d(shape[1], 7, (3, 4), padding=(0, 2), bias=False),
+        *[cnn.MaxPool2d(2)] * pooled,
+    )
+    model, x, dy = make_case(cnn.Sequential(*layers), shape)
+    _, x, dy = in_small_integers(model[0], x, dy)
+    with forcing("samples"), split("as shipped", 3):
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
 
 
 @pytest.mark.kernels

@@ -13,7 +13,7 @@ from support.table import FEW, cases, make_case, two
 import cnn
 from cnn.lower.conv.methods import forcing
 
-METHODS = ["direct", "strips", "Winograd 6×6", "Winograd 4×4", "argmax"]
+METHODS = ["direct", "strips", "samples", "Winograd 6×6", "Winograd 4×4", "argmax"]
 every_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -84,7 +84,7 @@ def test_gradients_match_finite_differences(method):
         assert {"x", "0.weight", "0.bias"} <= set(cnn.check_gradients(model, x, tolerance=1e-6))
 
 
-@pytest.mark.parametrize("method", ["direct", "strips", "argmax"])
+@pytest.mark.parametrize("method", ["direct", "strips", "samples", "argmax"])
 def test_of_equal_values_the_first_wins(kernel_set, method):
     model, x, dy = digits_layer(2)
     model.load_state_dict({key: np.sign(value) for key, value in model.state_dict().items()})

@@ -10,28 +10,33 @@ Work = dict[str, float]
 
 # In cycles of a core that starts one vector FMA in each. `python -m benchmarks.costs` fits them.
 CYCLES: Work = {
-    "tile FMA": 1.05,
-    "tile pair product": 1.05,
-    "FMA of a one-vector tile": 0.4,
-    "tile result": 4,
-    "ragged result": 20,
-    "copied input": 2,
-    "paired input": 3,
-    "packed weight": 10,
-    "weight from afar": 10,
-    "6×6 input point": 6,
-    "6×6 output point": 4,
-    "4×4 input point": 4,
-    "4×4 output point": 2,
-    "strip FMA": 1.15,
-    "strip result": 3,
-    "depthwise FMA": 1.3,
-    "permuted FMA": 1.3,
-    "depthwise result": 5,
-    "scattered sum": 4,
-    "patch FMA": 1.6,
-    "patch": 3.4,
-    "unpooled vector": 3,
+    "tile FMA": 0.973,
+    "tile pair product": 1.13,
+    "FMA of a one-vector tile": 0.454,
+    "tile result": 2.67,
+    "ragged result": 15.4,
+    "pixel of a group": 9.88,
+    "copied input": 3.32,
+    "paired input": 8.15,
+    "packed weight": 7.63,
+    "weight from afar": 10,  # set by hand: a layer that is timed alone keeps them in cache
+    "6×6 input point": 6.13,
+    "6×6 output point": 4.7,
+    "4×4 input point": 6.68,
+    "4×4 output point": 3.77,
+    "strip FMA": 1.18,
+    "strip result": 2.03,
+    "sample FMA": 0.914,
+    "sample result": 3.28,
+    "transposed vector": 7.03,
+    "depthwise FMA": 1.33,
+    "permuted FMA": 1.68,
+    "FMA of a lone tap": 2.26,
+    "depthwise result": 8.91,
+    "scattered sum": 3.77,
+    "patch FMA": 1.34,
+    "patch": 3.71,
+    "unpooled vector": 4.0,
 }
 CACHED_BYTES = 2**20  # of one layer's weights; more come from the level-3 cache or main memory
 
@@ -86,6 +91,7 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
         product = _product(cpu, conv.groups * pixels, depth, outputs, bfloat16)
         product["ragged result"] = pixels * (conv.groups > 1 and outputs % cpu.lanes > 0)
         paired = source.height * source.width * _ceil(source.channels, cpu.lanes)
+    product["pixel of a group"] = pixels * conv.groups * (conv.groups > 1)
     padded = any(axis.before for axis in conv.axes) or (p.direction == "dx" and conv.taps > 1)
     copies = {
         "copied input": padded * source.size / cpu.lanes,
@@ -117,10 +123,32 @@ def strips(p: Pass, cpu: Cpu) -> Work:
     return _total(work, _unpooling(p, cpu) if p.direction == "dx" else {})
 
 
+def samples(p: Pass, cpu: Cpu) -> Work:
+    """A short slice of the batch leaves lanes idle."""
+    (source, target), count, few = p.sides, p.source.count, cpu.panel // cpu.lanes
+    slices = 1 << (max(count // cpu.lanes, 1).bit_length() - 1)
+    each = slices * _ceil(count / slices, cpu.lanes) / count
+    outputs = max(_ceil(target.channels, few // 2) * few // 2, few)
+    reach = [axis.outputs + (p.direction == "dx") for axis in p.conv.axes]
+    pixels = math.prod(size + size % 2 * (p.direction == "y") for size in reach)
+    stored = (p.source if p.direction != "dx" else source, p.target)
+    moved = [x.height * x.width * max(x.channels, min(x.pitch, cpu.lanes // 2)) for x in stored]
+    with_argmax = p.training and p.conv.pool is not None and p.direction != "dx"
+    work = {
+        "sample FMA": each * pixels * p.conv.taps * source.channels * outputs,
+        "sample result": each * target.height * target.width * outputs,
+        "transposed vector": each * (moved[0] + moved[1] * (1 + with_argmax)),
+    }
+    return _total(work, _unpooling(p, cpu) if p.direction == "dx" else {})
+
+
 def depthwise(p: Pass, cpu: Cpu) -> Work:
     conv, members = p.conv, p.conv.x.channels // p.conv.groups
-    products = conv.y.size / cpu.lanes * conv.taps * members
+    waste = max(7 / conv.y.width, 1) if conv.x.width > 1 else 1  # a strip is 7 or 8 long
+    products = conv.y.size / cpu.lanes * conv.taps * members * waste
     kind = "permuted FMA" if members > 1 else "depthwise FMA"
+    if conv.axes[1].kernel not in ((3,) if members > 1 else (2, 3, 5, 7)):
+        kind = "FMA of a lone tap"
     return {kind: products, "depthwise result": p.sides[1].size / cpu.lanes}
 
 

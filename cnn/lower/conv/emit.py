@@ -51,6 +51,17 @@ def strips(plan: Plan, p: Pass, what: str) -> None:
     _add_sums(plan, p, kernels.StripWeightGradient(x, dy, *_whole_walks(p), argmax), what)
 
 
+def samples(plan: Plan, p: Pass, what: str) -> None:
+    kernels, (walks,) = plan.kernels, _walks(p)
+    if p.direction == "dweight":
+        argmax = p.conv.pool.winners if p.conv.pool else None
+        _add_sums(plan, p, kernels.SampleWeightGradient(p.source, p.target, *walks, argmax), what)
+        return
+    packed, clipped = _pack(plan, p, *walks), p.direction == "dx"
+    op = kernels.SampleCorrelate(*p.dense, *walks, packed, _epilogue(plan, p), clipped)
+    plan.add(op, what, p.conv.flops)
+
+
 def depthwise(plan: Plan, p: Pass, what: str) -> None:
     kernels, channels = plan.kernels, p.conv.x.channels
     members, transposed = channels // p.conv.groups, p.direction == "dx"
@@ -60,7 +71,8 @@ def depthwise(plan: Plan, p: Pass, what: str) -> None:
         return
 
     def pack(taps: Array) -> Array:
-        weights = plan.zeros(max(len(taps), 1) * members, p.conv.by_tap.shape[-1])
+        pitch = p.conv.by_tap.shape[-1] + plan.lanes  # or all taps may share a cache set
+        weights = plan.zeros(max(len(taps), 1) * members, pitch)
         scale = p.scale.values if p.scale else None
         op = kernels.DepthwiseWeights(p.conv.by_tap, channels, taps, transposed, scale, weights)
         plan.add_setup(op, "pack", packing=True)

@@ -13,6 +13,7 @@ from cnn.lower.conv.passes import Cpu, Pass
 from cnn.plan.builder import Plan
 
 ARGMAX_REACH = 2**20  # keeps the offset of a maximum within 32 bits
+SAMPLES_BAND = 2**17  # values in the thinnest band, which must fit the level-2 cache
 
 
 class Method(NamedTuple):
@@ -44,6 +45,12 @@ def _strips_apply(p: Pass, cpu: Cpu) -> bool:
     covered = target.width > 10 if target.width % 2 else target.width >= 6
     narrow = target.pitch == cpu.lanes and p.conv.axes[1].kernel in (3, 5)
     return p.conv.is_plain and narrow and covered
+
+
+def _samples_apply(p: Pass, cpu: Cpu) -> bool:
+    (source, target), (down, across) = p.sides, p.conv.axes
+    band = (down.kernel + 1) * (target.width + across.kernel) * source.channels * cpu.lanes
+    return p.conv.is_plain and target.pitch <= cpu.panel and band <= SAMPLES_BAND
 
 
 def _depthwise_applies(p: Pass, cpu: Cpu) -> bool:
@@ -91,6 +98,7 @@ METHODS = {
     "Winograd 4×4": _winograd(4, (3,)),
     "Winograd 4×4, bfloat16": _winograd(4, (3,), bfloat16=True),
     "strips": Method(_strips_apply, costs.strips, emit.strips),
+    "samples": Method(_samples_apply, costs.samples, emit.samples),
     "depthwise": Method(_depthwise_applies, costs.depthwise, emit.depthwise),
     "scatter": Method(_scatter_applies, costs.scatter, emit.scatter),
     "patches": Method(_patches_apply, costs.patches, emit.patches),
