@@ -44,7 +44,7 @@ def preset_for(data: Dataset, has_init: bool) -> tuple[str, str]:
 def to_data(preset: Config, data: Dataset, is_mnist: bool) -> Config:
     """The preset's network, loss, augmentation and validation share, as `data` needs them."""
     shape = data.train.images.shape[1:]
-    if not is_mnist and "Upstroke" in (preset.augment or ()):  # its second class may be anything
+    if preset.augment and not is_mnist:  # whose second class may be anything
         preset = replace(preset, augment=[spec for spec in preset.augment if spec != "Upstroke"])
     if preset.model is not None and len(shape) == 2:
         preset = to_signals(preset, shape[1])

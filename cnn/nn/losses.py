@@ -132,7 +132,7 @@ class CompiledLoss(Loss):
         if values.shape != shape:
             raise ValueError(f"{name} needs targets of shape {shape}, not {values.shape}")
         if values.dtype == np.uint8 and values.ndim > 3 and values.max(initial=0) > 1:
-            return values / np.float32(255)  # pixels, as in an input, unless it is a mask
+            values = values / np.float32(255)  # pixels, as in an input, unless it is a mask
         return values.astype(FLOAT32, copy=False)
 
 
