@@ -46,7 +46,7 @@ def test_check_passes_each_layer_and_fails_on_a_wrong_one(tmp_path, capsys, monk
     command(*arguments)
     assert capsys.readouterr().out.count("  ok\n") == 5
 
-    def find_fault_with_linear(layer, x):
+    def find_fault_with_linear(layer, x, entries):
         if isinstance(layer, cnn.Linear):
             raise GradientError("weight")
         return {"x": 0.0}
