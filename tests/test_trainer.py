@@ -220,7 +220,7 @@ X, Y = np.zeros((20, 1, 28, 28), np.uint8), np.arange(20) % 10
         ({"labels": np.eye(5)[Y % 5]}, "one class a sample"),
         ({"labels": np.where(Y, Y, np.nan)}, "NaN"),
         ({"classes": [0] * 10}, "twice"),
-        ({"images": X.astype(str)}, "must be numbers"),
+        ({"images": X.astype(str)}, "holds text"),
         ({"images": X[:0], "labels": Y[:0]}, "one or more"),
         ({"images": X + np.nan}, "NaN"),
         ({"images": X[:, 0, 0]}, "28"),

@@ -53,10 +53,10 @@ class Load(NamedTuple):
 
     @property
     def wanted_pieces(self) -> int:
-        return _power_of_two(min(self.cost // PIECE_CYCLES, MAX_PIECES))
+        return power_of_two(min(self.cost // PIECE_CYCLES, MAX_PIECES))
 
     def possible_groups(self, batch: int) -> int:
-        return _power_of_two(batch // self.grain)
+        return power_of_two(batch // self.grain)
 
 
 def schedule(steps: list[Step], batch: int) -> list[Stage]:
@@ -98,7 +98,7 @@ def schedule(steps: list[Step], batch: int) -> list[Stage]:
     return stages
 
 
-def _power_of_two(limit: float) -> int:
+def power_of_two(limit: float) -> int:
     return 1 << (max(int(limit), 1).bit_length() - 1)
 
 
@@ -115,7 +115,7 @@ def _chain_stage(ops: list[Op], batch: int) -> Stage:
     load = Load().plus(ops)
     groups = min(load.possible_groups(batch), load.wanted_pieces)
     touched = max(sum(tensor.size for tensor in set(op.tensors)) for op in ops)
-    slice_size = max(_power_of_two(SLICE_REALS // touched), *(op.grain for op in ops))
+    slice_size = max(power_of_two(SLICE_REALS // touched), *(op.grain for op in ops))
     stage = Stage(ops, groups, min(slice_size, _longest_slice(ops, batch)), chained=True)
     if stage.fixed:
         stage.slice_size = min(stage.slice_size, -(-batch // groups))
@@ -133,12 +133,12 @@ def _shared_stage(op: Op, batch: int) -> Stage | None:
     wanted, groups = load.wanted_pieces, load.possible_groups(batch)
     if groups >= min(wanted, ENOUGH_GROUPS):
         return None
-    parts = _power_of_two(min(wanted // groups, op.max_parts))
-    blocks = _power_of_two(min(wanted // (groups * parts), op.max_blocks))
+    parts = power_of_two(min(wanted // groups, op.max_parts))
+    blocks = power_of_two(min(wanted // (groups * parts), op.max_blocks))
     if parts * blocks == 1:
         return None
     # Blocks change no bit of a result, and each repeats some copying: have no more than are needed.
     threads = runtime.max_threads
-    needed = threads if threads == _power_of_two(threads) else 4 * threads
-    blocks = min(blocks, _power_of_two(needed // (groups * parts)))
+    needed = threads if threads == power_of_two(threads) else 4 * threads
+    blocks = min(blocks, power_of_two(needed // (groups * parts)))
     return Stage([op], groups, _longest_slice([op], batch), parts, blocks)

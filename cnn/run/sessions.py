@@ -1,5 +1,6 @@
 """Plans made ready to run, for inference and for training by hand."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,15 +14,15 @@ from cnn.core.parameter import mark_changed
 from cnn.core.runtime import clock
 from cnn.graph.node import Graph, Node
 from cnn.graph.passes import optimise
-from cnn.graph.shapes import flops
 from cnn.lower import lower
 from cnn.plan import packing
 from cnn.plan.builder import Plan, Value
-from cnn.plan.schedule import Step
+from cnn.plan.schedule import Step, power_of_two
 from cnn.run.views import empty_beside, is_channels_last, lone_node
 from cnn_ext.engine import MAX_PORTS
 
 FEW_CHANNELS = 8  # a convolution splats its input's channels one by one, so these need no padding
+INFERENCE_REALS = 2**24  # of the largest value, for all the samples that run at once
 
 
 def start_plan(
@@ -176,6 +177,6 @@ def _read_gradient(plan: Plan, shape: Shape, port: int) -> Value:
 
 
 def largest_inference_batch(graph: Graph) -> int:
-    """How many samples run at once: bounded in memory, and in time so that Ctrl-C answers."""
-    largest, work = max(node.size for node in graph.nodes), sum(map(flops, graph.nodes))
-    return max(1, min(2**23 // largest, 2**33 // (work + 1), 256))
+    """How many samples run at once. They read the weights once, so large weights earn more room."""
+    room = max(INFERENCE_REALS, sum(math.prod(parameter.shape) for parameter in graph.parameters()))
+    return power_of_two(min(room // max(node.size for node in graph.nodes), 256))
