@@ -1,5 +1,9 @@
 ctypedef Py_ssize_t Index
 
+cpdef enum:
+    MAX_PIECES = 32  # of one stage, and so the largest team
+    MAX_PORTS = 32  # the arrays that one run takes
+
 # An array of the caller's, as [sample][channel][row][column] with steps in elements.
 cdef struct Port:
     char* data
@@ -32,6 +36,14 @@ cdef struct Stage:
 cdef struct Queue:
     Index taken, stolen
     char apart[112]  # from the next one's cache line
+
+# What the threads share while they run some stages together.
+cdef struct Team:
+    Index arrivals       # at all the barriers so far
+    const Stage* stop
+    char apart[112]
+    Queue queues[2][MAX_PIECES]  # for this stage and the next
+    double started, due  # this stage, and when one thread would have finished it
 
 
 cdef class Tensor:
@@ -66,14 +78,14 @@ cdef class Program:
     cdef double* seconds
 
     cdef void attach(self, const Port* ports) noexcept nogil
-    cdef void execute(self, Index start, Index stop, const Port* ports, Index samples,
+    cdef void execute(self, const Stage* stage, Index count, const Port* ports, Index samples,
                       int threads) noexcept nogil
     cdef int run_in_turns(self, Stage stage, const Port* ports, Index samples,
                           int threads) except -1
-    cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
-                        Index threads) noexcept nogil
-    cdef Index work(self, const Stage* stage, Job job, Index groups, Index pieces, Index samples,
-                    Queue* queues, Index team) noexcept nogil
+    cdef void work_in_team(self, const Stage* stage, const Stage* end, const Port* ports,
+                           Index samples, Index thread, Team* team) noexcept nogil
+    cdef double work(self, const Stage* stage, const Port* ports, Index samples, Index thread,
+                     Index threads, Queue* queues) noexcept nogil
     cdef void run_piece(self, const Stage* stage, Job job, Index groups, Index piece,
                         Index samples) noexcept nogil
 

@@ -13,6 +13,9 @@ cdef extern from "host.h" nogil:
     const char* BUILD_FLAGS "CNN_BUILD_FLAGS"
     int omp_get_max_threads()
     int omp_get_num_procs()
+    int omp_get_num_threads()
+    int sched_yield()
+    void spin_once()
     bint cpu_splits_avx512()
     bint cpu_has_avx2()
     bint cpu_has_avx512()
@@ -20,15 +23,13 @@ cdef extern from "host.h" nogil:
     void restore_mode(uint64_t mode)
 
 cdef extern from * nogil:
-    int __ATOMIC_RELAXED
+    int __ATOMIC_RELAXED, __ATOMIC_ACQUIRE, __ATOMIC_RELEASE
+    Index __atomic_load_n(Index* counter, int order)
     Index __atomic_add_fetch(Index* counter, Index amount, int order)
-
-cpdef enum:
-    MAX_PIECES = 32  # of one stage, and so the largest team
-    MAX_PORTS = 32  # the arrays that one run takes
 
 cdef enum:
     CYCLES_BETWEEN_SIGNALS = 500_000_000
+    EAGER_SPINS = 4096  # about 0.1 ms
 
 openmp = HAS_OPENMP
 splits_avx512 = cpu_splits_avx512()
@@ -181,7 +182,7 @@ cdef class Program:
                     stop += 1
                 if stop > start:
                     with nogil:
-                        self.execute(start, stop, ports, samples, threads)
+                        self.execute(&self.stages[start], stop - start, ports, samples, threads)
                 elif self.stages[start].python:
                     self.ops[self.stages[start].first_op].function(samples)
                 else:
@@ -210,45 +211,79 @@ cdef class Program:
         for i in range(self.stages[self.stage_count - 1].stop_op if self.stage_count else 0):
             (<Op>self.table[i]).attach(ports)
 
-    cdef void execute(self, Index start, Index stop, const Port* ports, Index samples,
+    cdef void execute(self, const Stage* stage, Index count, const Port* ports, Index samples,
                       int threads) noexcept nogil:
-        cdef Index i
+        """Run `count` stages. One team takes them all, since starting it costs ten barriers."""
+        cdef const Stage* end = stage + count
         cdef uint64_t mode = enter_kernel_mode()
-        for i in range(start, stop):
-            self.run_stage(&self.stages[i], ports, samples, min(threads, self.max_threads))
+        cdef Team room
+        cdef Team* team = &room
+        cdef Index thread
+        threads = min(threads, self.max_threads)
+        while stage < end:
+            if threads == 1 or stage.most_pieces == 1 or now() < serial_until:
+                self.work(stage, ports, samples, 0, 1, NULL)
+                stage += 1
+                continue
+            team.stop, team.arrivals = end, 0
+            for thread in range(threads):
+                team.queues[0][thread].taken = team.queues[0][thread].stolen = 0
+            # The team keeps its size: OpenMP ends the threads that a smaller one leaves out.
+            for thread in prange(threads, num_threads=threads, schedule="static", chunksize=1):
+                if thread < omp_get_num_threads():  # it may grant fewer
+                    self.work_in_team(stage, end, ports, samples, thread, team)
+            note_delay(team.started, now() - team.due)
+            stage = team.stop
         restore_mode(mode)
 
     cdef int run_in_turns(self, Stage stage, const Port* ports, Index samples,
                           int threads) except -1:
         """Run a long stage a piece for each thread at a time, so that Ctrl-C answers."""
         cdef Index pieces = min(stage.groups, samples) * stage.parts * stage.blocks, turn
-        cdef uint64_t mode
-        stage.fixed, stage.most_pieces = True, min(threads, self.max_threads)
+        stage.fixed, stage.most_pieces = True, min(threads, self.max_threads, pieces)
         stage.turns = 1 + <Index>(stage.cost / pieces / CYCLES_BETWEEN_SIGNALS)
         while stage.first_piece < pieces:
             for turn in range(stage.turns):
                 PyErr_CheckSignals()
+                stage.turn = turn
                 with nogil:
-                    stage.turn, mode = turn, enter_kernel_mode()
-                    self.run_stage(&stage, ports, samples, stage.most_pieces)
-                    restore_mode(mode)
+                    self.execute(&stage, 1, ports, samples, threads)
             stage.first_piece += stage.most_pieces
         return 0
 
-    cdef void run_stage(self, const Stage* stage, const Port* ports, Index samples,
-                        Index threads) noexcept nogil:
+    cdef void work_in_team(self, const Stage* stage, const Stage* end, const Port* ports,
+                           Index samples, Index thread, Team* team) noexcept nogil:
+        """One thread's way through the stages, until `end` or until the team is held up."""
+        cdef uint64_t mode = enter_kernel_mode()
+        cdef Index threads = omp_get_num_threads(), passed = 0
+        cdef double slowdown
+        while True:
+            if thread == 0:
+                team.started = now()
+            slowdown = self.work(stage, ports, samples, thread, threads, team.queues[passed % 2])
+            if thread == 0:
+                team.due = team.started + (now() - team.started) * slowdown
+            stage, passed = stage + 1, passed + 1
+            if stage == end:
+                break
+            team.queues[passed % 2][thread].taken = team.queues[passed % 2][thread].stolen = 0
+            meet(&team.arrivals, passed * threads)
+            if stage == team.stop:
+                break
+            if thread == 0 and note_delay(team.started, now() - team.due):
+                team.stop = stage + 1  # the others may have started on this one
+        restore_mode(mode)
+
+    cdef double work(self, const Stage* stage, const Port* ports, Index samples, Index thread,
+                     Index threads, Queue* queues) noexcept nogil:
+        """Run this thread's pieces of a stage, then help slower cores with theirs.
+
+        Returns how many times as long it would have taken alone.
+        """
+        cdef Index groups = min(stage.groups, samples), done = 0, pieces, piece, other
+        cdef Span own
         cdef Job job
-        cdef Queue room[MAX_PIECES]
-        cdef Queue* queues = room
-        cdef Index groups = min(stage.groups, samples), pieces, piece, thread, done
-        cdef uint64_t mode
-        cdef double started = 0, alone = 0
-        cdef double* time_alone = &alone
-        if threads > 1 and groups * stage.parts * stage.blocks > 1:
-            started = now()
-            if started < serial_until:
-                threads = 1
-        job.ports, job.parts, job.blocks, job.thread = ports, stage.parts, stage.blocks, 0
+        job.ports, job.parts, job.blocks, job.thread = ports, stage.parts, stage.blocks, thread
         if not stage.fixed:  # every result has one author whatever the split
             if threads == 1 or stage.parts > 1:  # fewer pieces share more of their data
                 pieces = min(groups * stage.parts, threads)
@@ -258,41 +293,24 @@ cdef class Program:
                 pieces = stage.groups * samples // self.capacity // threads
                 groups = min(groups, max(pieces, 1) * threads)
         pieces = min(groups * job.parts * job.blocks - stage.first_piece, stage.most_pieces)
-        if threads == 1 or pieces == 1:
-            for piece in range(pieces):
-                self.run_piece(stage, job, groups, piece, samples)
-            return
-        for thread in range(threads):
-            queues[thread].taken = queues[thread].stolen = 0
-        # The team keeps its size: OpenMP ends the threads that a smaller one leaves out.
-        for thread in prange(threads, num_threads=threads, schedule="static"):
-            if thread < pieces:
-                mode = enter_kernel_mode()
-                done = self.work(stage, on_thread(job, thread), groups, pieces, samples, queues,
-                                 min(threads, pieces))
-                restore_mode(mode)
-                if thread == 0:
-                    time_alone[0] = (now() - started) * pieces / max(done, 1)
-        note_delay(started, now() - started - alone)
-
-    cdef Index work(self, const Stage* stage, Job job, Index groups, Index pieces, Index samples,
-                    Queue* queues, Index team) noexcept nogil:
-        """Run this thread's pieces, then help slower cores with theirs. Returns how many it ran."""
-        cdef Span own = share(pieces, job.thread, team)
-        cdef Index done = 0, other, piece
-        if pieces == team:
-            self.run_piece(stage, job, groups, own.start, samples)
+        threads = min(threads, pieces)
+        if thread >= threads:
             return 1
-        while count_up(&queues[job.thread].taken) <= own.stop - own.start:
+        own = share(pieces, thread, threads)
+        if threads == 1 or threads == pieces:
+            for piece in range(own.start, own.stop):
+                self.run_piece(stage, job, groups, piece, samples)
+            return threads
+        while count_up(&queues[thread].taken) <= own.stop - own.start:
             self.run_piece(stage, job, groups, own.start + done, samples)
             done += 1
-        for other in range(job.thread + 1, job.thread + team):
-            own = share(pieces, other % team, team)
-            while count_up(&queues[other % team].taken) <= own.stop - own.start:
-                piece = own.stop - count_up(&queues[other % team].stolen)
+        for other in range(thread + 1, thread + threads):
+            own = share(pieces, other % threads, threads)
+            while count_up(&queues[other % threads].taken) <= own.stop - own.start:
+                piece = own.stop - count_up(&queues[other % threads].stolen)
                 self.run_piece(stage, job, groups, piece, samples)
                 done += 1
-        return done
+        return <double>pieces / max(done, 1)
 
     cdef void run_piece(self, const Stage* stage, Job job, Index groups, Index piece,
                         Index samples) noexcept nogil:
@@ -323,7 +341,19 @@ cdef inline Index count_up(Index* counter) noexcept nogil:
     return __atomic_add_fetch(counter, 1, __ATOMIC_RELAXED)
 
 
-cdef void note_delay(double started, double delay) noexcept nogil:
+cdef void meet(Index* arrivals, Index expected) noexcept nogil:
+    """A barrier. OpenMP's own makes a system call each time."""
+    cdef Index spins = 0
+    __atomic_add_fetch(arrivals, 1, __ATOMIC_RELEASE)
+    while __atomic_load_n(arrivals, __ATOMIC_ACQUIRE) < expected:
+        spins += 1
+        if spins < EAGER_SPINS:
+            spin_once()
+        else:
+            sched_yield()  # the thread that is late may be waiting for this core
+
+
+cdef bint note_delay(double started, double delay) noexcept nogil:
     """`delay` is how much longer a stage took than one thread would have needed.
 
     On a busy machine every barrier waits for a thread that is not running, and a step can take a
@@ -333,11 +363,7 @@ cdef void note_delay(double started, double delay) noexcept nogil:
     if delay > STALL_SECONDS:
         patience = min(4 * patience, 64) if started < serial_until + 2 * delay else 0.25
         serial_until = now() + min(patience * delay, 0.5)
-
-
-cdef inline Job on_thread(Job job, Index thread) noexcept nogil:
-    job.thread = thread
-    return job
+    return delay > STALL_SECONDS
 
 
 cdef Port port_of(const Py_buffer* view) noexcept:

@@ -2,6 +2,7 @@
 #ifndef CNN_HOST_H
 #define CNN_HOST_H
 
+#include <sched.h>
 #include <stdint.h>
 
 #ifdef _OPENMP
@@ -11,12 +12,14 @@
 #define HAS_OPENMP 0
 #define omp_get_max_threads() 1
 #define omp_get_num_procs() 1
+#define omp_get_num_threads() 1
 #endif
 
 /* enter_kernel_mode flushes denormals, rounds to nearest, masks traps, and returns the old mode. */
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
+#define spin_once() _mm_pause()
 /* AMD's family 19h, Zen 4, does each 512-bit operation in two halves. */
 static inline int cpu_splits_avx512(void) {
     unsigned signature, b, c, d;
@@ -32,6 +35,7 @@ static inline uint64_t enter_kernel_mode(void) {
     return mode;
 }
 #else
+#define spin_once() ((void)0)
 #define cpu_splits_avx512() 0
 #define cpu_has_avx2() 0
 #define cpu_has_avx512() 0

@@ -51,7 +51,8 @@ cdef void run_in_chunks(Prepared self, char* x, bint pixels, float* y,
         ports[1].data = <char*>(y + first * self.output_size)
         PyThread_acquire_lock(self._lock, WAIT_LOCK)  # the program has one set of buffers
         (<Program>self._program).attach(ports)
-        (<Program>self._program).execute(0, (<Program>self._program).stage_count, ports, count,
+        (<Program>self._program).execute((<Program>self._program).stages,
+                                         (<Program>self._program).stage_count, ports, count,
                                          team_size())
         PyThread_release_lock(self._lock)
         first += count
