@@ -12,6 +12,7 @@ from cnn_ext.engine import MAX_PIECES, Op
 
 ENOUGH_GROUPS = 8  # a chain is worth more than a finer split than this
 PIECE_CYCLES = 12_000  # less work than this does not repay waking a thread
+LONE_SAMPLE_SPLIT = 4  # how much smaller a piece of one sample may be
 SLICE_REALS = 24_000  # of the operation that touches most, so that it stays in the level-2 cache
 SLICE_CYCLES = 300_000_000  # Ctrl-C is answered between two slices
 
@@ -130,6 +131,8 @@ def _longest_slice(ops: list[Op], batch: int) -> int:
 def _shared_stage(op: Op, batch: int) -> Stage | None:
     """A stage for `op` alone, if the batch has too few samples to share its work out."""
     load = Load().plus([op])
+    if batch == 1 and op.sums is None:  # a thread keeps its rows, so little passes between cores
+        load = load._replace(cost=LONE_SAMPLE_SPLIT * op.cost)
     wanted, groups = load.wanted_pieces, load.possible_groups(batch)
     if groups >= min(wanted, ENOUGH_GROUPS):
         return None
