@@ -28,5 +28,5 @@ ruff format --check
 find cnn_ext examples tests -name '*.pyx' -o -name '*.pxd' | xargs cython-lint
 mypy
 lint-imports --no-cache
-python -m pytest
-sh/sanitize.sh
+python -m pytest -n 2
+sh/sanitize.sh -n 2

@@ -1,6 +1,8 @@
 """What the commands share, and the `cnn NAME` entry point."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -46,6 +48,7 @@ def run(main: Callable[[list[str] | None], None], argv: list[str] | None = None)
     """Call a command's `main`, turning a user's mistake into one line and a non-zero exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # collecting garbage at exit would take a twentieth of a short run
     try:
         main(argv)
         sys.stdout.flush()

@@ -1,16 +1,15 @@
 """Opening data files, compressed or not, and reading arrays from them within stated limits."""
 
 import contextlib
-import gzip
 import io
 import lzma
 import math
 import os
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from zlib_ng import gzip_ng, zlib_ng  # over twice as fast as zlib
 
 from cnn.core.arrays import Array
 
@@ -27,7 +26,7 @@ def open_data(path: str) -> Iterator[io.BufferedIOBase]:
         start = file.peek(512)[:512]
         refuse_web_page(start)
         if start.startswith(b"\x1f\x8b"):
-            with gzip.GzipFile(fileobj=file) as stream:
+            with gzip_ng.GzipNGFile(fileobj=file) as stream:
                 yield stream
         elif start.startswith(b"\xfd7zXZ"):
             with lzma.LZMAFile(file) as packed:
@@ -45,7 +44,7 @@ def blaming(path: str) -> Iterator[None]:
         raise ValueError(
             f"{path}: the archive is cut short at byte {os.path.getsize(path):,}: download it again"
         ) from None
-    except (gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+    except (gzip_ng.BadGzipFile, zlib_ng.error, lzma.LZMAError) as error:
         raise ValueError(f"{path}: the archive is damaged ({error}): download it again") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

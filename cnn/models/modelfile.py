@@ -4,13 +4,13 @@ import dataclasses
 import json
 import os
 import reprlib
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+from zlib_ng import zlib_ng
 
 from cnn.core.arrays import Array
 from cnn.core.files import write_atomically
@@ -127,8 +127,8 @@ def read(path: Path) -> tuple[dict[str, Any], Tensors]:
 
 
 def _checksum(description: Mapping[str, Any], tensors: Tensors) -> int:
-    crc = zlib.crc32(json.dumps(description).encode())
+    crc = zlib_ng.crc32(json.dumps(description).encode())
     for key, tensor in sorted(tensors.items()):
-        crc = zlib.crc32(f"{key}{tensor.dtype.str}{tensor.shape}".encode(), crc)
-        crc = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, crc)
+        crc = zlib_ng.crc32(f"{key}{tensor.dtype.str}{tensor.shape}".encode(), crc)
+        crc = zlib_ng.crc32(tensor.reshape(-1).view(np.uint8).data, crc)
     return crc

@@ -1,12 +1,12 @@
 """Where samples come from. A source gives raw inputs and targets, a block of rows at a time."""
 
 import math
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from cnn.core.arrays import Array
 from cnn.data import rows as blockwise
@@ -155,10 +155,10 @@ def fingerprint(*arrays: Any) -> int:
     weights = np.random.PCG64(0).random_raw(1024) | np.uint64(1)
     crc = 0
     for array in arrays:
-        crc = zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), crc)
+        crc = zlib_ng.crc32(f"{array.dtype.str}{array.shape}".encode(), crc)
         for block in blockwise.blocks(array):
             data = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
             end = len(data) - len(data) % weights.nbytes
             sums = data[:end].view(np.uint64).reshape(-1, len(weights)) @ weights
-            crc = zlib.crc32(sums.tobytes() + data[end:].tobytes(), crc)
+            crc = zlib_ng.crc32(sums.tobytes() + data[end:].tobytes(), crc)
     return crc

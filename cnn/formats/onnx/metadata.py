@@ -1,12 +1,12 @@
 """What an export holds beside its graph: what its inputs and outputs mean, and its layers."""
 
 import json
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+from zlib_ng import zlib_ng
 
 from cnn.core.arguments import Shape, sample_shapes
 from cnn.data.pictures import is_picture_shape
@@ -73,10 +73,10 @@ def _layers(proto: onnx.ModelProto, model: Module) -> dict[str, Any]:
 
 def _checksum(proto: onnx.ModelProto, stored: dict[str, Any]) -> int:
     """Of the stored layers and of all that the graph is, but for the values of its weights."""
-    graph, crc = proto.graph, zlib.crc32(json.dumps(stored).encode())
+    graph, crc = proto.graph, zlib_ng.crc32(json.dumps(stored).encode())
     constants = [tensor for tensor in graph.initializer if "/" in tensor.name]
     for part in (*proto.opset_import, *graph.input, *graph.output, *graph.node, *constants):
-        crc = zlib.crc32(part.SerializeToString(deterministic=True), crc)
+        crc = zlib_ng.crc32(part.SerializeToString(deterministic=True), crc)
     return crc
 
 
