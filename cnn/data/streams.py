@@ -5,6 +5,7 @@ import io
 import lzma
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,7 @@ def blaming(path: str) -> Iterator[None]:
         raise ValueError(
             f"{path}: the archive is cut short at byte {os.path.getsize(path):,}: download it again"
         ) from None
-    except (gzip_ng.BadGzipFile, zlib_ng.error, lzma.LZMAError) as error:
+    except (gzip_ng.BadGzipFile, zlib_ng.error, zlib.error, lzma.LZMAError) as error:
         raise ValueError(f"{path}: the archive is damaged ({error}): download it again") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
