@@ -131,4 +131,4 @@ def _checksum(description: Mapping[str, Any], tensors: Tensors) -> int:
     for key, tensor in sorted(tensors.items()):
         crc = zlib_ng.crc32(f"{key}{tensor.dtype.str}{tensor.shape}".encode(), crc)
         crc = zlib_ng.crc32(tensor.reshape(-1).view(np.uint8).data, crc)
-    return crc
+    return int(crc)

@@ -1,20 +1,17 @@
-# For MNIST. On its images the wide convolutions give maps of 24, 12 and 4, which suit Winograd.
+# For MNIST. On its images the wide convolutions give maps of 12 and 4, which suit Winograd.
 model:
-  - Conv2d: {out_channels: 16, kernel_size: 3, bias: false, init: torch}
-  - BatchNorm2d
-  - ReLU
-  - Conv2d: {out_channels: 32, kernel_size: 3, bias: false, init: torch}
+  - Conv2d: {out_channels: 32, kernel_size: 5, bias: false, init: torch}
   - MaxPool2d: {kernel_size: 2}
   - BatchNorm2d
   - ReLU
-  - Conv2d: {out_channels: 48, kernel_size: 3, padding: 1, bias: false, init: torch}
+  - Conv2d: {out_channels: 64, kernel_size: 3, padding: 1, bias: false, init: torch}
   - BatchNorm2d
   - ReLU
-  - Conv2d: {out_channels: 48, kernel_size: 3, padding: 1, bias: false, init: torch}
+  - Conv2d: {out_channels: 64, kernel_size: 3, padding: 1, bias: false, init: torch}
   - MaxPool2d: {kernel_size: 2}
   - BatchNorm2d
   - ReLU
-  - Conv2d: {out_channels: 96, kernel_size: 3, bias: false, init: torch}
+  - Conv2d: {out_channels: 128, kernel_size: 3, bias: false, init: torch}
   - BatchNorm2d
   - ReLU
   - Flatten

@@ -21,10 +21,10 @@ model:
   - ReLU
   - Linear: {out_features: classes, init: torch}
 loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
-optimizer: {AdamW: {lr: 0.006, betas: [0.9, 0.99], weight_decay: 0.1}}
-schedule: {OneCycle: {rise: 0.2}}
+optimizer: {AdamW: {lr: 0.012, betas: [0.9, 0.99], weight_decay: 0.08}}
+schedule: {OneCycle: {rise: 0.1}}
 augment: [Flip, {Shift: {pixels: 1}}]
-epochs: 20
+epochs: 24
 min_steps: 1000
-batch_size: 128
-validation: 0.05
+batch_size: 256
+validation: 0  # the rate falls to zero, so the last epoch is the one to keep

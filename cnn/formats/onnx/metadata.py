@@ -77,7 +77,7 @@ def _checksum(proto: onnx.ModelProto, stored: dict[str, Any]) -> int:
     constants = [tensor for tensor in graph.initializer if "/" in tensor.name]
     for part in (*proto.opset_import, *graph.input, *graph.output, *graph.node, *constants):
         crc = zlib_ng.crc32(part.SerializeToString(deterministic=True), crc)
-    return crc
+    return int(crc)
 
 
 def restored(
