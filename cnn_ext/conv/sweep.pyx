@@ -221,8 +221,6 @@ cdef class Filter(Sweep):
 
 cdef Index affordable_sums(Index size, Index pixels, Index pixels_each):
     """How many sets of partial sums repay the cost of writing and adding them."""
-    if size > BLOCK_REALS:  # they will have left the cache by then
-        pixels_each *= 4
     return max(1, min(SUMS_REALS // size, pixels // pixels_each))
 
 
@@ -231,6 +229,8 @@ cdef class GradientSweep(Sweep):
 
     cdef void keep_sums(self, Tensor sums, Index pixels_each):
         cdef Tensor dy = self.target
+        if sums.size > BLOCK_REALS:  # they will have left the cache when they are added up
+            pixels_each *= 4
         cdef Index sets = affordable_sums(sums.size, dy.count * dy.height * dy.width, pixels_each)
         self.sums, self.grain = sums, ceil_div(dy.count, sets)
         self.max_parts = max(1, min(self.down.count >> self.pooled, sets // dy.count))

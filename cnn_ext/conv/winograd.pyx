@@ -20,6 +20,7 @@ from cnn_ext.vectors.simd cimport (
 cdef enum:
     BLOCK_REALS = 57024  # of the transformed tiles that are multiplied at once
     NEAR_WEIGHTS = 160_000  # these fit the level-2 cache beside them
+    NEAR_SUMS = 50_000  # larger sets of partial sums come back from main memory
     GRADIENT_TILES = 48
 
 # Where one vector of a tile's outputs goes, and what is done to it first.
@@ -203,7 +204,8 @@ cdef class WinogradWeightGradient(Tiled):
         self.tile_steps = offsets(self.block, self.inputs)
         self.product_rows = offsets(self.inputs, self.outputs)
         self.sums = Tensor(0, dy.channels, len(down.taps) ** 2 * x.channels, 1, dy.pitch)
-        sets = affordable_sums(self.sums.size, x.count * self.tiles, 48)
+        sets = affordable_sums(self.sums.size, x.count * self.tiles,
+                               64 if self.sums.size <= NEAR_SUMS else 192)
         self.grain = ceil_div(x.count, sets)
         self.max_parts = max(1, sets // x.count)
         self.max_blocks = ceil_div(x.channels, self.inputs) * ceil_div(dy.pitch, self.outputs)
