@@ -229,7 +229,7 @@ cdef class GradientSweep(Sweep):
 
     cdef void keep_sums(self, Tensor sums, Index pixels_each):
         cdef Tensor dy = self.target
-        if sums.size > BLOCK_REALS:  # they will have left the cache when they are added up
+        if sums.size > 2 * BLOCK_REALS:  # they will have left the cache when they are added up
             pixels_each *= 4
         cdef Index sets = affordable_sums(sums.size, dy.count * dy.height * dy.width, pixels_each)
         self.sums, self.grain = sums, ceil_div(dy.count, sets)
