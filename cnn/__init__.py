@@ -16,17 +16,6 @@ from cnn.nn import init as init
 from cnn.nn.functions import creation, tensors
 from cnn.nn.functions.creation import *  # noqa: F403
 from cnn.nn.functions.tensors import *  # noqa: F403
-from cnn.nn.losses import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    L1Loss,
-    Loss,
-    MSELoss,
-    NLLLoss,
-    SmoothL1Loss,
-)
-from cnn.nn.optim import SGD, Adam, AdamW
 
 if TYPE_CHECKING:
     from cnn import onnx as onnx
@@ -42,6 +31,17 @@ if TYPE_CHECKING:
     from cnn.models.gradcheck import GradientError, check_gradients
     from cnn.models.pretrained import pretrained
     from cnn.models.unet import UNet
+    from cnn.nn.losses import (
+        BCELoss,
+        BCEWithLogitsLoss,
+        CrossEntropyLoss,
+        L1Loss,
+        Loss,
+        MSELoss,
+        NLLLoss,
+        SmoothL1Loss,
+    )
+    from cnn.nn.optim import SGD, Adam, AdamW
     from cnn.training.diagnosis import DivergenceError
     from cnn.training.profiling import profile
     from cnn.training.schedules import Constant, Cosine, OneCycle, Step
@@ -52,15 +52,7 @@ _ON_USE = {
     "cnn.app.runs": ("train_on",),
     "cnn.data": ("load_dataset",),
     "cnn.data.augment": (
-        "Affine",
-        "Crop",
-        "Erase",
-        "Flip",
-        "Jitter",
-        "Noise",
-        "RandomCrop",
-        "Shift",
-        "Turn",
+        "Affine", "Crop", "Erase", "Flip", "Jitter", "Noise", "RandomCrop", "Shift", "Turn",
     ),
     "cnn.data.handwriting": ("Upstroke",),
     "cnn.data.rule": ("InputRule",),
@@ -70,11 +62,16 @@ _ON_USE = {
     "cnn.models.gradcheck": ("GradientError", "check_gradients"),
     "cnn.formats.loading": ("load",),
     "cnn.models.unet": ("UNet",),
+    "cnn.nn.losses": (
+        "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "L1Loss", "Loss", "MSELoss", "NLLLoss",
+        "SmoothL1Loss",
+    ),
+    "cnn.nn.optim": ("SGD", "Adam", "AdamW"),
     "cnn.training.profiling": ("profile",),
     "cnn.training.trainer": ("Trainer",),
     "cnn.training.diagnosis": ("DivergenceError",),
     "cnn.training.schedules": ("Constant", "Cosine", "OneCycle", "Step"),
-}
+}  # fmt: skip
 
 __all__ = [
     "SGD", "Adam", "AdamW", "Affine", "BCELoss", "BCEWithLogitsLoss", "Constant", "Cosine", "Crop",

@@ -328,9 +328,8 @@ def test_import_loads_numpy_and_nothing_else_heavy():
     loaded = run_python(code).split()
     packages = {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names
     assert {name for name in packages if "cython" not in name} <= {"cnn", "cnn_ext", "numpy"}
-    assert not {"cnn.training.trainer", "cnn.data", "numpy.random", "json", "cnn_ext._float64"} & {
-        *loaded
-    }
+    later = "cnn.training", "cnn.data", "cnn.lower", "numpy.random", "json", "cnn_ext._float64"
+    assert not {*later} & {*loaded}
 
 
 def test_the_package_is_typed():

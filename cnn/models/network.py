@@ -14,10 +14,9 @@ from cnn.graph.node import Graph
 from cnn.graph.trace import current
 from cnn.models.recording import last_call
 from cnn.nn import draws
-from cnn.nn.base import Layer
+from cnn.nn.base import Layer, new_runner
 from cnn.nn.containers import Container
 from cnn.nn.tracing import trace_layer
-from cnn.run.runner import Runner
 from cnn_ext.engine import MAX_PORTS
 
 PRECISIONS = ("float32", "bfloat16", "auto")
@@ -134,7 +133,7 @@ class Network(Container, metaclass=Finished):
             wanted = [names] if isinstance(names, str) else list(names)
         outputs, room = [], MAX_PORTS - len(batches)
         for start in range(0, len(wanted), room):
-            outputs += Runner().infer(Probe(self, wanted[start : start + room]), (*batches,))
+            outputs += new_runner().infer(Probe(self, wanted[start : start + room]), (*batches,))
         if isinstance(names, str):
             return outputs[0]
         return outputs if names is None else dict(zip(wanted, outputs, strict=True))

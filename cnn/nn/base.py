@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +18,9 @@ from cnn.graph.trace import TraceError, current
 from cnn.nn.init import readable
 from cnn.nn.tracing import call_layer, trace_layer
 from cnn.nn.tree import Tree, check_match
-from cnn.run.runner import Runner
+
+if TYPE_CHECKING:
+    from cnn.run.runner import Runner
 
 # What a program ported from PyTorch would ask for, and what to do instead.
 INSTEAD = {
@@ -30,6 +32,12 @@ INSTEAD = {
     "parameters": "see state_dict(); optimisers take no parameters, but the model in step(model)",
     "zero_grad": "each backward replaces the gradients",
 }
+
+
+def new_runner() -> "Runner":
+    from cnn.run.runner import Runner  # the planner is half of what there is to import
+
+    return Runner()
 
 
 def _traced(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +64,7 @@ class Layer(Tree):
     _adopts_layers: ClassVar[bool] = False  # in attributes, even without such a forward
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    _runner: Runner
+    _runner: "Runner"
     _precision = "float32"
     _was_traced = False
     _grads: tuple[list[Array | None], dict[str, Array]] | None = None
@@ -76,7 +84,7 @@ class Layer(Tree):
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         layer = super().__new__(cls)
-        vars(layer).update(_runner=Runner(), _arguments=(arguments, keywords))
+        vars(layer).update(_runner=new_runner(), _arguments=(arguments, keywords))
         if cls._has_users_forward:
             layer._add_stream()  # for F.dropout
         return layer
@@ -88,7 +96,7 @@ class Layer(Tree):
         """Shares the layers and weights, but has attributes and plans of its own."""
         other = object.__new__(type(self))
         own = {"_children": {**self._children}, "_parameters": {**self._parameters}}
-        vars(other).update(vars(self), _runner=Runner(), **own)
+        vars(other).update(vars(self), _runner=new_runner(), **own)
         return other
 
     # What a layer of your own defines

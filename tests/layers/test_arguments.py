@@ -57,7 +57,7 @@ REFUSED = [
 @pytest.mark.parametrize(("call", "error", "message"), REFUSED)
 def test_bad_arguments_are_refused_by_name(call, error, message):
     with pytest.raises(error, match=message):
-        eval(call, vars(cnn).copy())
+        eval(call, {name: getattr(cnn, name) for name in dir(cnn)})
 
 
 @pytest.mark.parametrize(
