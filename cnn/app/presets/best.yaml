@@ -24,7 +24,7 @@ loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
 optimizer: {AdamW: {lr: 0.006, betas: [0.9, 0.99], weight_decay: 0.1}}
 schedule: {OneCycle: {rise: 0.2}}
 augment: [{Affine: {degrees: 10, scale: 0.1, shear: 8, pixels: 1.5}}]
-epochs: 18
+epochs: 17
 min_steps: 1000
 batch_size: 128
 validation: 0  # at a few mistakes in a thousand, a held-out share would pick an epoch by chance

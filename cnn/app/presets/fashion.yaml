@@ -24,7 +24,7 @@ loss: {CrossEntropyLoss: {label_smoothing: 0.1}}
 optimizer: {AdamW: {lr: 0.012, betas: [0.9, 0.99], weight_decay: 0.08}}
 schedule: {OneCycle: {rise: 0.1}}
 augment: [Flip, {Shift: {pixels: 1}}]
-epochs: 24
+epochs: 19
 min_steps: 1000
 batch_size: 256
 validation: 0  # the rate falls to zero, so the last epoch is the one to keep
