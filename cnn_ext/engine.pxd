@@ -76,10 +76,15 @@ cdef class Program:
     cdef void** table
     cdef Stage* stages
     cdef double* seconds
+    cdef bint is_short
+    cdef Index runs
+    cdef double fastest[2]  # seconds on a team and alone, in the last trial
 
     cdef void attach(self, const Port* ports) noexcept nogil
     cdef void execute(self, const Stage* stage, Index count, const Port* ports, Index samples,
                       int threads) noexcept nogil
+    cdef void run_stages(self, const Stage* stage, Index count, const Port* ports, Index samples,
+                         int threads) noexcept nogil
     cdef int run_in_turns(self, Stage stage, const Port* ports, Index samples,
                           int threads) except -1
     cdef void work_in_team(self, const Stage* stage, const Stage* end, const Port* ports,

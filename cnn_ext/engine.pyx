@@ -30,6 +30,9 @@ cdef extern from * nogil:
 cdef enum:
     CYCLES_BETWEEN_SIGNALS = 500_000_000
     EAGER_SPINS = 4096  # about 0.1 ms
+    SHORT_CYCLES = 1_000_000  # a longer program is always faster on a team
+    TRIAL_RUNS = 4  # on a team, and then alone
+    TRIAL_PERIOD = 512
 
 openmp = HAS_OPENMP
 splits_avx512 = cpu_splits_avx512()
@@ -152,6 +155,7 @@ cdef class Program:
             stage.python = isinstance(planned.ops[0], PythonOp)
             i = stage.stop_op
             self.stage_count += 1
+        self.is_short = sum([planned.cost for planned in stages]) < SHORT_CYCLES
 
     def __dealloc__(self):
         PyMem_Free(self.table)
@@ -213,7 +217,25 @@ cdef class Program:
 
     cdef void execute(self, const Stage* stage, Index count, const Port* ports, Index samples,
                       int threads) noexcept nogil:
-        """Run `count` stages. One team takes them all, since starting it costs ten barriers."""
+        """Run `count` stages. A short program is timed now and then, on a team and alone.
+
+        A team can be the slower where its threads have gone to sleep, or run on distant cores.
+        """
+        if not (self.is_short and count == self.stage_count and samples == self.capacity):
+            self.run_stages(stage, count, ports, samples, threads)
+            return
+        cdef Index run = self.runs % TRIAL_PERIOD
+        cdef bint trial = run < 2 * TRIAL_RUNS
+        cdef bint alone = run >= TRIAL_RUNS if trial else self.fastest[1] < self.fastest[0]
+        cdef double started = now() if trial else 0
+        self.runs += 1
+        self.run_stages(stage, count, ports, samples, 1 if alone else threads)
+        if trial and (run % TRIAL_RUNS == 0 or now() - started < self.fastest[alone]):
+            self.fastest[alone] = now() - started
+
+    cdef void run_stages(self, const Stage* stage, Index count, const Port* ports, Index samples,
+                         int threads) noexcept nogil:
+        """One team takes them all, since starting it costs ten barriers."""
         cdef const Stage* end = stage + count
         cdef uint64_t mode = enter_kernel_mode()
         cdef Team room

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from cnn.core.arrays import CACHE_LINE, Array, allocate
-from cnn.plan.arena import Arena
 from cnn.plan.rearranging import owner
 from cnn.plan.schedule import Stage
+from cnn.plan.slots import Slots
 from cnn_ext.engine import PythonOp, Tensor
 
 STAGGER = 1024  # a store a line or two ahead of the next load, modulo 4096 bytes, stalls it
@@ -30,8 +30,7 @@ def bind_tensors(sections: list[list[Stage]], itemsize: int, threads: int) -> in
     for need in needs:
         # One unit more lets kernels read past the end, and staggers tensors in the cache.
         size = need.count * need.tensor.size * itemsize
-        unit = STAGGER if size >= 64 * STAGGER else CACHE_LINE
-        need.size = (-(-size // unit) + 1) * unit
+        need.size = (-(-size // _unit(size)) + 1) * _unit(size)
     shared, local = ([need for need in needs if need.local is kind] for kind in (False, True))
     taken = place(shared, 1) + place(local, threads)
     for tensor in {t for stages in sections for s in stages for op in s.ops for t in op.tensors}:
@@ -84,15 +83,26 @@ def _find_needs(sections: list[list[Stage]]) -> list[Need]:
 
 
 def place(needs: list[Need], copies: int) -> int:
-    """Largest first, each at the lowest offset that is free for its whole life."""
-    free = Arena(max((need.death for need in needs), default=0))
+    """Largest first, each in the middle of the first slot that is free for its whole life.
+
+    Two threads take a half of every tensor each, so each half of a slot stays in one core's cache.
+    """
+    slots, edges = Slots(max((need.death for need in needs), default=0)), [0]
     for need in sorted(needs, key=lambda need: -need.size):
-        need.offset = free.take(need.size, need.birth, need.death)
-    size = max((need.offset + need.size for need in needs), default=0)
+        slot, unit = slots.take(need.birth, need.death), _unit(need.size)
+        if slot + 1 == len(edges):
+            edges.append(edges[-1] + need.size)
+        spare = edges[slot + 1] - edges[slot] - need.size
+        need.offset = edges[slot] + spare // (2 * unit) * unit
+    size = edges[-1]
     arena = new_arena(size * copies)
     for need in needs:
         need.tensor.bind(arena[need.offset :], need.count, size if need.local else 0)
     return size * copies
+
+
+def _unit(size: int) -> int:
+    return STAGGER if size >= 64 * STAGGER else CACHE_LINE
 
 
 def new_arena(size: int) -> Array:

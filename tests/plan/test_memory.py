@@ -9,7 +9,9 @@ import cnn
 from cnn.plan.memory import Need, place
 from cnn.run.sessions import Training
 
-LIVES = st.tuples(st.integers(0, 6), st.integers(0, 3), st.integers(1, 5))
+LIVES = st.tuples(
+    st.integers(0, 6), st.integers(0, 3), st.sampled_from([1, 2, 5, 1023, 1025, 1040])
+)
 
 
 @given(st.lists(LIVES, max_size=20))
@@ -21,9 +23,14 @@ def test_tensors_that_are_alive_together_never_overlap(lives):
     for a, b in itertools.combinations(needs, 2):
         if a.birth <= b.death and b.birth <= a.death:
             assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
-    for need in needs:  # none could lie lower: each rests on the floor or on a rival
-        rivals = [one for one in needs if one.birth <= need.death and need.birth <= one.death]
-        assert need.offset in {0, *(one.offset + one.size for one in rivals)}
+
+
+def test_tensors_that_share_memory_share_their_middle():
+    tensor = SimpleNamespace(bind=lambda *_: None)
+    sizes = 1024, 4096, 256, 2048
+    needs = [Need(tensor, 1, False, i, i + 1, size) for i, size in enumerate(sizes)]
+    assert place(needs, 1) == 4096 + 1024
+    assert [need.offset + need.size // 2 for need in needs] == [4608, 2048, 4608, 2048]
 
 
 def test_a_training_plan_grows_no_faster_than_the_batch():
