@@ -80,11 +80,13 @@ def losses(tables: list[Table]) -> Table:
 def describe_machine() -> dict[str, str]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
-    flags = {flag for line in lines if line.startswith("flags") for flag in line.split()}
+    cpu = {key.strip(): value for key, _, value in (line.partition(": ") for line in lines)}
+    name, flags = cpu.get("model name", platform.machine()), cpu.get("flags", "").split()
+    if "cpu family" in cpu:  # a virtual machine gives several generations one name
+        name += f" (family {cpu['cpu family']}, model {cpu['model']})"
     vectors = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in flags]
     machine = {
-        "CPU": f"{next(names, platform.machine())}, with {', '.join(vectors) or 'no AVX'}",
+        "CPU": f"{name}, with {', '.join(vectors) or 'no AVX'}",
         "logical cores": str(os.cpu_count()),
         "system": platform.system(),
         "Python": platform.python_version(),
