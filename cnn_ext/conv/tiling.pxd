@@ -3,9 +3,9 @@
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div
 from cnn_ext.vectors.simd cimport real
 
-# A tile's sample, and its first row and column of outputs.
+# A tile's sample, and its row and column among the tiles.
 cdef struct Place:
-    Index sample, y, x
+    Index sample, row, column
 
 # Transformed tiles, as [point][tile][channel].
 cdef struct Planes:
@@ -15,7 +15,8 @@ cdef struct Planes:
 
 cdef class Tiled(Op):
     cdef Tensor source, target
-    cdef Index height, width, top, left  # the last two are padding
+    cdef Index width, dilation, top, left  # the last two are padding
+    cdef const Index[::1] ys, xs  # the first output of each row and column of tiles
     cdef int side, patch  # of a tile, and of what it reads
     cdef bint bfloat16
     cdef Index points, tiles_across, tiles
@@ -33,14 +34,19 @@ cdef inline Index plane_size(Index reals) noexcept nogil:
 
 
 cdef inline Place place_of(Tiled op, Index tile) noexcept nogil:
-    return Place(tile // op.tiles, tile % op.tiles // op.tiles_across * op.side,
-                 tile % op.tiles % op.tiles_across * op.side)
+    return Place(tile // op.tiles, tile % op.tiles // op.tiles_across,
+                 tile % op.tiles % op.tiles_across)
 
 
 cdef inline void move_on(Tiled op, Place* place, Index tiles) noexcept nogil:
     """To the end of the row at most."""
-    place.x += tiles * op.side
-    if place.x >= op.width:
-        place.x, place.y = 0, place.y + op.side
-        if place.y >= op.height:
-            place.y, place.sample = 0, place.sample + 1
+    place.column += tiles
+    if place.column == op.tiles_across:
+        place.column, place.row = 0, place.row + 1
+        if place.row == op.ys.shape[0]:
+            place.row, place.sample = 0, place.sample + 1
+
+
+cdef inline Index reached(Tiled op, Index pixels) noexcept nogil:
+    """How many of so many pixels lie on a tile's grid, counting from its first."""
+    return pixels if op.dilation == 1 else ceil_div(pixels, op.dilation)

@@ -7,21 +7,25 @@ from cnn_ext.tile.product cimport packed_size, panel_step
 from cnn_ext.vectors.bfloat16 cimport pair_up
 from cnn_ext.vectors.simd cimport LANES, at, load, store
 
+import numpy as np
+
 
 cdef class Tiled(Op):
     """Cuts the outputs into square tiles, each over a square of `source` whose side is `patch`.
 
-    Only a patch of 4 is exact enough for `bfloat16`.
+    The pixels of both are `dilation` apart. Only a patch of 4 is exact enough for `bfloat16`.
     """
 
     def __init__(self, Tensor source, Tensor target, down, across, int patch, bint bfloat16,
                  allocate):
         self.source, self.target, self.tensors = source, target, (source, target)
-        self.height, self.width = down.count, across.count
+        self.width, self.dilation = across.count, down.offsets[1] - down.offsets[0]
         self.top, self.left = -down.offsets[0], -across.offsets[0]
         self.patch, self.points, self.side = patch, patch * patch, patch + 1 - len(down.taps)
-        self.tiles_across, self.bfloat16 = ceil_div(self.width, self.side), bfloat16
-        self.tiles = ceil_div(self.height, self.side) * self.tiles_across
+        self.ys = np.array(down.tile_starts(self.side), np.intp)
+        self.xs = np.array(across.tile_starts(self.side), np.intp)
+        self.tiles_across, self.bfloat16 = len(self.xs), bfloat16
+        self.tiles = len(self.ys) * self.tiles_across
         self.zeros = allocate(max(source.width * source.pitch, target.width * target.pitch))
         self.cost = <double>source.count * self.tiles * self.points / LANES * (
             0.55 * source.channels * target.pitch + 3 * (source.pitch + target.pitch))
@@ -54,17 +58,20 @@ cdef inline void transform_tiles(Tiled op, Tensor tensor, int size, int patch, c
     cdef const real* rows[6]
     cdef Place place = place_of(op, tiles.start)
     cdef Index top = op.top if size == patch else 0, left = op.left if size == patch else 0
-    cdef Index line = tensor.width * tensor.pitch, remaining = tiles.stop - tiles.start, run, y, v
+    cdef Index line = tensor.width * tensor.pitch, remaining = tiles.stop - tiles.start
+    cdef Index run, x, y, v
     cdef int i
     while remaining:
-        run = min(remaining, <Index>RUN, (op.width - place.x + op.side - 1) >> (op.side // 2))
+        x = op.xs[place.column]
+        run = min(remaining, <Index>RUN, (reached(op, op.width - x) + op.side - 1) >> op.side // 2)
         for i in range(size):
-            y, rows[i] = place.y - top + i, &op.zeros[0]
+            y, rows[i] = op.ys[place.row] - top + i * op.dilation, &op.zeros[0]
             if 0 <= y < tensor.height:
                 rows[i] = at(tensor, job) + place.sample * tensor.size + y * line + channels.start
         for v in range((channels.stop - channels.start) // LANES):
-            transform(rows, place.x - left, tensor.width, tensor.pitch, size, op.side, patch, run,
-                      planes.data + (v * LANES >> paired), planes.tile_step, planes.plane, paired)
+            transform(rows, x - left, op.dilation, tensor.width, tensor.pitch, size, op.side, patch,
+                      run, planes.data + (v * LANES >> paired), planes.tile_step, planes.plane,
+                      paired)
             for i in range(size):
                 rows[i] += LANES
         planes.data += run * planes.tile_step
@@ -114,7 +121,7 @@ cdef inline void transform_kernel(const real* taps, Index tap_step, int kernel, 
     cdef int i
     for i in range(kernel):
         rows[i] = taps + i * kernel * tap_step
-    transform(rows, 0, kernel, tap_step, kernel, 0, patch, 1, planes, 0, plane, False)
+    transform(rows, 0, 1, kernel, tap_step, kernel, 0, patch, 1, planes, 0, plane, False)
 
 
 cdef inline void transform_pairs(const real* taps, Index tap_step, Index channel_step,

@@ -113,14 +113,14 @@ cdef inline void from_points(const vec* m, vec* out, int step, int size, int pat
         out[2 * step] = vfma(splat(0.5), m[1] + m[2], m[3])
 
 
-cdef inline void transform(const real** rows, Index left, Index width, Index pitch, int size,
-                           int side, int patch, Index tiles, real* planes, Index tile_step,
-                           Index plane, bint paired) noexcept nogil:
+cdef inline void transform(const real** rows, Index left, Index dilation, Index width, Index pitch,
+                           int size, int side, int patch, Index tiles, real* planes,
+                           Index tile_step, Index plane, bint paired) noexcept nogil:
     """One vector of channels, for up to RUN tiles in a row, into a plane for each point.
 
-    Tile t covers `size` of the `rows`, from column left + t * side. Columns outside `width` are
-    zero. Neighbouring tiles share their common columns' transforms. Channels that are `paired`
-    in bfloat16 take half a vector.
+    Tile t covers `size` of the `rows`, from column left + t * side * dilation. Columns outside
+    `width` are zero. Neighbouring tiles share their common columns' transforms. Channels that are
+    `paired` in bfloat16 take half a vector.
     """
     cdef vec half[(4 * RUN + 2) * 6]
     cdef vec line[6]
@@ -129,9 +129,9 @@ cdef inline void transform(const real** rows, Index left, Index width, Index pit
     cdef real* target
     cdef int i, j
     for column in range((tiles - 1) * side + size):
-        if 0 <= left + column < width:
+        if 0 <= left + column * dilation < width:
             for i in range(size):
-                line[i] = load(rows[i] + (left + column) * pitch)
+                line[i] = load(rows[i] + (left + column * dilation) * pitch)
             to_points(line, half + patch * column, size, patch)
         else:
             for i in range(patch):

@@ -4,7 +4,7 @@ from libc.math cimport INFINITY
 
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport affordable_sums
-from cnn_ext.conv.tiling cimport Place, Planes, Tiled, move_on, place_of, plane_size
+from cnn_ext.conv.tiling cimport Place, Planes, Tiled, move_on, place_of, plane_size, reached
 from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
@@ -102,16 +102,16 @@ cdef class WinogradCorrelate(Tiled):
 cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const Job* job,
                                Span tiles, Span columns, const real* products) noexcept nogil:
     cdef Place place = place_of(op, tiles.start)
-    cdef Index pitch = op.target.pitch, plane = op.target_plane, _, v, y, x
+    cdef Index pitch = op.target.pitch, plane = op.target_plane, width = op.target.width, _, v, y, x
     cdef bint pooled = op.epilogue.pooled
     cdef vec half[4 * 6]
     cdef real* corner
     cdef Tile t
-    t.pitch, t.line = pitch, op.target.width * pitch
+    t.pitch, t.line = op.dilation * pitch, op.dilation * width * pitch
     for _ in range(tiles.start, tiles.stop):
-        y, x = place.y >> pooled, place.x >> pooled
-        corner = at(op.target, job) + place.sample * op.target.size + y * t.line + x * pitch
-        t.rows, t.columns = op.target.height - y, op.target.width - x
+        y, x = op.ys[place.row] >> pooled, op.xs[place.column] >> pooled
+        corner = at(op.target, job) + place.sample * op.target.size + (y * width + x) * pitch
+        t.rows, t.columns = reached(op, op.target.height - y), reached(op, width - x)
         t.finish = finish_at(op.epilogue, op.target, corner + columns.start, 0, job)
         for v in range(columns.start // LANES, columns.stop // LANES):
             t.corner = corner + v * LANES
@@ -131,7 +131,7 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const 
             if t.finish.addend:
                 t.finish.addend += LANES
         for y in range(min(t.rows, <Index>side) if op.epilogue.late else 0):
-            op.epilogue.run_late(corner + y * t.line, min(t.columns, <Index>side), pitch, columns)
+            op.epilogue.run_late(corner + y * t.line, min(t.columns, <Index>side), t.pitch, columns)
         products += pitch
         move_on(op, &place, 1)
 

@@ -52,7 +52,8 @@ def convolutions(draw, method):
         )
     elif not method.startswith("direct"):
         kernel = 3 if "4×4" in method else draw(st.sampled_from([3, 5]))
-        stride = dilation = groups = 1
+        stride = groups = 1
+        dilation = 1 if method == "strips" else draw(st.sampled_from([1, 1, 2, 3, 5]))
         inputs, outputs = two(draw, 1, 4) if method == "strips" else (inputs, outputs)
     arguments = inputs * groups, outputs * groups, kernel, stride, two(draw, 0, 3)
     options = {"dilation": dilation, "groups": groups, "bias": draw(st.booleans())}
@@ -118,6 +119,19 @@ def test_epilogues(kernel_set, text, method, kind):
     model.norm.frozen = True
     with forcing(method), split("shared out", 3):
         assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("method", ["Winograd 6×6", "Winograd 4×4"])
+@pytest.mark.parametrize("dilation", [2, 3, 12])
+@pytest.mark.parametrize("text", ["F.relu(self.conv(x) + x)", "F.elu(self.conv(x))"])
+def test_winograd_takes_a_dilated_kernel(kernel_set, text, dilation, method):
+    conv = f"nn.Conv2d(16, 16, 3, padding={dilation}, dilation={dilation})"
+    model, x, dy = make_case(porting.expression(text, conv=conv), (2, 16, 11, 37))
+    with forcing(method), split("shared out", 3):
+        assert {f"({method})", f"dx ({method})", f"dweight ({method})"} <= methods_used(model, x)
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
+        assert_all_close({"y": model(x)}, {"y": reference.passes(model, x, dy)["y"]}, 3e-5)
 
 
 def test_a_residual_block_s_convolution_is_one_operation_in_inference():

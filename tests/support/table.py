@@ -122,7 +122,9 @@ def depthwise_convolution_in_a_model(draw):
 def winograd_convolution(draw):
     inputs, outputs = (draw(st.sampled_from([16, 17, 8, *around(32, 64), 80])) for _ in range(2))
     kernel, padding = draw(st.sampled_from([3, 5])), two(draw, 0, 5)
-    layer = cnn.Conv2d(inputs, outputs, kernel, padding=padding, bias=draw(st.booleans()))
+    layer = cnn.Conv2d(
+        inputs, outputs, kernel, 1, padding, pick(draw, 1, 2), 1, draw(st.booleans())
+    )
     return layer, (inputs, *two(draw, 6, 18))
 
 

@@ -103,7 +103,8 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
 
 def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
     (source, target), side = p.sides, patch + 1 - p.conv.axes[0].kernel
-    points = _ceil(target.height, side) * _ceil(target.width, side) * patch**2
+    walks = (next(a.backward()) if p.direction == "dx" else a.forward() for a in p.conv.axes)
+    points = math.prod(len(walk.tile_starts(side)) * patch for walk in walks)
     inputs, outputs = points * source.pitch / cpu.lanes, points * target.pitch / cpu.lanes
     product = _product(cpu, points, source.channels, target.pitch, bfloat16)
     if p.direction == "dweight":  # each block of weights transforms its own channels

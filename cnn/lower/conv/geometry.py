@@ -16,6 +16,12 @@ class Walk:
     first: int = 0
     stride: int = 1
 
+    def tile_starts(self, side: int) -> list[int]:
+        """Where each tile starts. Its `side` positions lie as far apart as the taps."""
+        dilation = self.offsets[1] - self.offsets[0]
+        firsts = range(min(dilation, self.count))
+        return [start for first in firsts for start in range(first, self.count, side * dilation)]
+
 
 class Axis(NamedTuple):
     """The height or the width of a convolution. `before` is the padding at the top or left."""

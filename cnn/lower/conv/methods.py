@@ -36,7 +36,9 @@ def _pairs_apply(p: Pass, cpu: Cpu) -> bool:
 def _winograd_applies(p: Pass, cpu: Cpu, kernels: tuple[int, ...], pairs: bool = False) -> bool:
     (down, across), source = p.conv.axes, p.sides[0]
     whole = source.pitch % cpu.lanes == 0 and not (pairs and source.channels % 2)
-    return p.conv.is_plain and whole and down.kernel == across.kernel in kernels
+    square = down.kernel == across.kernel in kernels and down.dilation == across.dilation
+    unstrided = p.conv.groups == down.stride == across.stride == 1
+    return whole and square and unstrided and not (p.conv.pool and down.dilation > 1)
 
 
 def _strips_apply(p: Pass, cpu: Cpu) -> bool:
