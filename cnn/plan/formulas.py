@@ -104,7 +104,7 @@ def pointwise(
         like,
         0 if flat else count_bands(like),
         slot_count,
-        sum(15 if name in SLOW else 2 for name in names),
+        sum(15 if name in SLOW else 2 for name in names) + 2 * len({*operands} - {None}),
     )
     first, *others = dict.fromkeys(formula.label for formula in formulas)
     op.label = " + ".join([first, *(others if len(others) < 2 else [f"{len(others)} more"])])

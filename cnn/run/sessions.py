@@ -14,6 +14,7 @@ from cnn.core.parameter import mark_changed
 from cnn.core.runtime import clock
 from cnn.graph.node import Graph, Node
 from cnn.graph.passes import optimise
+from cnn.graph.shapes import UNARY
 from cnn.lower import lower
 from cnn.plan import packing
 from cnn.plan.builder import Plan, Value
@@ -74,10 +75,11 @@ def _is_only_splat(node: Node, users: dict[Node, list[Node | None]]) -> bool:
 
 
 def _takes_unpadded(node: Node, lanes: int) -> bool:
-    """Whether this node alone can work on a channels-last array in place."""
+    """Whether this node alone can work in place on a channels-last array, or on rows."""
     channels = node.inputs[0].shape[:1]
     depthwise = node.op == "conv" and channels == node.shape[:1] == (node.arguments["groups"],)
-    return (depthwise or node.op == "batch_norm") and channels[0] >= lanes
+    activation = node.op in UNARY and node.op != "pow" and len(node.shape) == 1
+    return (depthwise or activation or node.op == "batch_norm") and channels[0] >= lanes
 
 
 class Inference:

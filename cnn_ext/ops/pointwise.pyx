@@ -211,7 +211,7 @@ cdef class Pointwise(Op):
     cdef const Index[::1] functions
     cdef const Index[:, ::1] places
     cdef const real[:, ::1] arguments
-    cdef Index channels, pixels, vectors, bands, block_pixels, block_vectors
+    cdef Index channels, pixels, vectors, size, bands, block_pixels, block_vectors
 
     def __init__(self, const Index[::1] functions, const real[:, ::1] arguments, tuple operands,
                  const Index[:, ::1] places, Tensor like, Index bands, Index temporaries,
@@ -230,25 +230,29 @@ cdef class Pointwise(Op):
             self.holders[i] = <void*>self.scratch if operand is None else <void*><Tensor?>operand
         self.tensors = tuple({operand: 0 for operand in operands if operand and operand.size})
         self.channels, self.pixels, self.bands = like.channels, like.height * like.width, bands
-        self.vectors = (like.pitch if bands else like.size) // LANES
+        self.vectors, self.size = like.pitch // LANES, like.size
+        if like.size < LANES or bands and like.pitch % LANES:
+            raise ValueError("a pass needs whole vectors, unless nothing is broadcast")
         self.block_vectors = BLOCK_REALS // LANES if bands or len(functions) > 1 else 1 << 40
-        self.block_pixels = max(self.block_vectors // self.vectors, 1)
+        self.block_pixels = max(self.block_vectors // max(self.vectors, 1), 1)
         self.cost = cycles_per_vector * like.count * like.size / LANES
         self.max_parts = bands or max(1, like.size // 1024)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(job.count * (self.bands or self.vectors), job.part, job.parts)
-        cdef Index unit, band
+        cdef Index reals = job.count * self.size, unit, band
+        cdef Span mine = share(job.count * self.bands or reals // LANES, job.part, job.parts)
         if not self.bands:
-            self.run_band(job, 0, 0, share(1, 0, 1), mine)
+            self.run_band(job, 0, 0, Span(0, 1), mine, 0)
+            if reals % LANES and job.part == job.parts - 1:  # it overlaps the vector before
+                self.run_band(job, 0, 0, Span(0, 1), Span(0, 1), reals - LANES)
             return
         for unit in range(mine.start, mine.stop):
             band = unit % self.bands
             self.run_band(job, unit // self.bands, band, share(self.pixels, band, self.bands),
-                          share(self.vectors, 0, 1))
+                          Span(0, self.vectors), 0)
 
-    cdef void run_band(self, const Job* job, Index sample, Index band, Span pixels,
-                       Span vectors) noexcept nogil:
+    cdef void run_band(self, const Job* job, Index sample, Index band, Span pixels, Span vectors,
+                       Index shift) noexcept nogil:
         cdef real* starts[MAX_FORMULAS * OPERANDS]
         cdef const Place* places = <const Place*>&self.places[0, 0]
         cdef const Place* place
@@ -256,7 +260,8 @@ cdef class Pointwise(Op):
         cdef Block block
         for i in range(self.places.shape[0]):
             starts[i] = (at(<Tensor>self.holders[i], job) + places[i].offset
-                         + sample * places[i].sample_step + band * places[i].band_step)
+                         + sample * places[i].sample_step + band * places[i].band_step
+                         + (shift if places[i].vector_step else 0))
         while pixel < pixels.stop:
             block.pixels, v = min(self.block_pixels, pixels.stop - pixel), vectors.start
             while v < vectors.stop:

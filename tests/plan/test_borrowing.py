@@ -85,11 +85,13 @@ def test_backward_does_not_see_later_changes_to_x_or_y(kernel_set, layer):
     np.testing.assert_array_equal(layer.backward(dy), expected)
 
 
-def test_a_matching_array_is_not_copied(kernel_set):
-    session = Inference(cnn.ReLU().graph((16,)), 2)
+@pytest.mark.parametrize("size", [16, 37])
+def test_a_matching_array_is_not_copied(kernel_set, size):
+    session = Inference(cnn.ReLU().graph((size,)), 2)
     inner = session.program.ops[0].tensors[0]
-    x, y = np.ones((2, 16), np.float32), np.empty((2, 16), np.float32)
+    x, y = np.ones((2, size), np.float32), np.empty((2, size), np.float32)
     session.program.run(2, x, y)
     assert np.isnan(inner.view(2, x.dtype)).all()
+    assert (y == 1).all()
     session.program.run(2, scattered(x), y)
     assert (inner.view(2, x.dtype)[0] == 1).all()
