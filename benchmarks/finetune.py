@@ -39,7 +39,8 @@ def torch_recipe(job: Job) -> dict[str, Any]:
     (crop,) = whole.augment
     if config.init not in NAMES or job.problem.validation or not isinstance(crop, cnn.Crop):
         raise SystemExit("finetune needs a few hundred photos, in train/CLASS/ and test/CLASS/")
-    stages = {"head": (head, finetuning.HEAD_RATE), "whole": (whole, config.make_optimizer().lr)}
+    head_rate = finetuning.head_rate(job.model, job.problem)
+    stages = {"head": (head, head_rate), "whole": (whole, config.make_optimizer().lr)}
     loss = specs.split(config.loss)[1]
     return {
         "data": config.data,

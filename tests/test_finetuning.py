@@ -58,6 +58,20 @@ def test_the_head_is_fitted_alone_and_then_the_later_layers_learn(photos):
     assert not any("running" in key or "conv_stem" in key for key in changed())
 
 
+def test_the_head_is_fitted_alike_whatever_the_size_of_the_features(tmp_path):
+    def scores(size):
+        layers = cnn.Flatten(), cnn.Linear(784, 400, bias=False), cnn.ReLU(), cnn.Linear(400, 3)
+        model = cnn.Sequential(*layers, input_shape=(1, 28, 28))
+        model[1].weight = size * np.random.default_rng(0).normal(0, 0.05, (400, 784))
+        model.save(path := tmp_path / f"{size}.safetensors")
+        job = job_for("mnist", init=str(path))
+        runs.begin(job, job.make_loop(Team(), progress=False), None)
+        return job.model(job.data.test.images[:200])
+
+    small, large = scores(1), scores(16)
+    assert np.abs(small - large).mean() < 0.1 * np.abs(large).mean()
+
+
 def test_a_fine_tuned_run_repeats_reports_and_tunes_again(photos, tmp_path):
     first, second, third = (tmp_path / name for name in "abc")
     options = ["--init", SMALLEST, "--image-size", 96, "--epochs", 1]

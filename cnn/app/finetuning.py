@@ -24,7 +24,9 @@ from cnn.training.schedules import OneCycle
 from cnn.training.team import Team
 
 USUAL_WEIGHT = 0.11  # the size of the weights that the preset finetune's rate was chosen for
-HEAD_SAMPLES, HEAD_STEPS, HEAD_BATCH, HEAD_RATE = 8000, 300, 64, 0.001
+HEAD_SAMPLES, HEAD_STEPS, HEAD_BATCH = 8000, 300, 64
+# About the most that one step of the head may move a sample's output against another's.
+SCORE_REACH, NUMBER_REACH = 2.0, 0.8
 IMAGENET = InputRule(
     (3, 224, 224), values="pixels", bounds=(0, 255), white=(255,),
     offset=(123.675, 116.28, 103.53), scale=(58.395, 57.12, 57.375),
@@ -130,17 +132,32 @@ def fit_head(model: Module, problem: Problem, config: Config) -> None:
     The large gradients of a random head would undo what the other layers know.
     """
     was_frozen = {parameter: parameter.frozen for parameter in model.graph().parameters()}
+    rate = head_rate(model, problem)
     for parameter in (head := _head(model)).weights.values():
         parameter.assign(0)
     _freeze_before(model, head)
     part = problem.subset(HEAD_SAMPLES)
     part.validation = None
     recipe = head_recipe(config, len(part.training))
-    loop = Loop(model, AdamW(HEAD_RATE), part, recipe, Team(), progress=False)
+    loop = Loop(model, AdamW(rate), part, recipe, Team(), progress=False)
     loop.begin(None)
     loop.run()
     for parameter, frozen in was_frozen.items():
         parameter.frozen = frozen
+
+
+def head_rate(model: Module, problem: Problem) -> float:
+    """Adam's steps have one size whatever the features', so small features need a larger rate.
+
+    Their spread is read from the head's outputs, which leaves its weights random signs.
+    """
+    weight = (head := _head(model)).weights["weight"]
+    weight.assign(np.random.default_rng(0).choice([-1, 1], weight.shape))
+    blocks = problem.subset(24).training.blocks()
+    outputs = np.concatenate([model.activations(x, head.name) for x, _ in blocks])
+    spread = outputs.std(0).mean() * math.sqrt(weight.size / outputs.shape[1])
+    reach = NUMBER_REACH if problem.task.name == "regression" else SCORE_REACH
+    return reach / max(20, float(spread))
 
 
 def head_recipe(config: Config, samples: int) -> Recipe:
