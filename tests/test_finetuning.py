@@ -115,6 +115,14 @@ def test_an_onnx_file_with_no_batch_norm_is_tuned_gently(photos, tmp_path):
     assert "softmax" not in [node.op for node in model.graph().nodes]  # the loss applies its own
 
 
+@pytest.mark.parametrize(("small_layers", "factor"), [(0, 1), (3, 0.1)])
+def test_a_few_layers_of_small_weights_lower_the_rate(small_layers, factor):
+    model = cnn.Sequential(*(cnn.Linear(4, 4) for _ in range(10)), input_shape=(4,))
+    for index, layer in enumerate(model):
+        layer.weight = np.full((4, 4), 0.015 if index < small_layers else 0.3)
+    assert finetuning.rate_factor(model) == pytest.approx(factor)
+
+
 def test_a_classifier_is_refused_for_masks(tmp_path):
     toy_data.images_and_masks(tmp_path, 4)
     assert "--preset masks" in refusal("train", "--data", tmp_path, "--init", SMALLEST)

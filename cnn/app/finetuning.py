@@ -23,7 +23,7 @@ from cnn.training.recipe import Recipe
 from cnn.training.schedules import OneCycle
 from cnn.training.team import Team
 
-USUAL_WEIGHT = 0.11  # the size of the weights that the preset finetune's rate was chosen for
+USUAL_WEIGHT = 0.057  # in the weaker layers of the network that the preset finetune names
 HEAD_SAMPLES, HEAD_STEPS, HEAD_BATCH = 8000, 300, 64
 # About the most that one step of the head may move a sample's output against another's.
 SCORE_REACH, NUMBER_REACH = 2.0, 0.8
@@ -110,10 +110,14 @@ def copy_weights(saved: Module, model: Module, with_head: bool) -> None:
 
 
 def rate_factor(model: Module) -> float:
-    """Adam's steps have one size whatever the weights', so small weights need a smaller rate."""
+    """Adam's steps have one size whatever the weights', so small weights need a smaller rate.
+
+    The weaker layers set it: folding batch norms in, as exporters do, leaves some very small.
+    The square was chosen on validation data.
+    """
     weights = [node.weights["weight"].value for node in _layers(model)]
-    size = np.median([np.sqrt(np.mean(np.square(weight))) for weight in weights])
-    return float(np.clip(size / USUAL_WEIGHT, 0.1, 1))
+    size = np.quantile([np.sqrt(np.mean(np.square(weight))) for weight in weights], 0.1)
+    return float(np.clip((size / USUAL_WEIGHT) ** 2, 0.1, 1))
 
 
 def freeze(model: Module, config: Config) -> None:
