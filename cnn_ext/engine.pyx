@@ -155,7 +155,8 @@ cdef class Program:
             stage.python = isinstance(planned.ops[0], PythonOp)
             i = stage.stop_op
             self.stage_count += 1
-        self.is_short = sum([planned.cost for planned in stages]) < SHORT_CYCLES
+            self.is_short |= stage.most_pieces > 1
+        self.is_short &= sum([planned.cost for planned in stages]) < SHORT_CYCLES
 
     def __dealloc__(self):
         PyMem_Free(self.table)
@@ -217,7 +218,7 @@ cdef class Program:
 
     cdef void execute(self, const Stage* stage, Index count, const Port* ports, Index samples,
                       int threads) noexcept nogil:
-        """Run `count` stages. A short program is timed now and then, on a team and alone.
+        """Run `count` stages. A short program is tried now and then on a team and alone.
 
         A team can be the slower where its threads have gone to sleep, or run on distant cores.
         """
@@ -227,11 +228,13 @@ cdef class Program:
         cdef Index run = self.runs % TRIAL_PERIOD
         cdef bint trial = run < 2 * TRIAL_RUNS
         cdef bint alone = run >= TRIAL_RUNS if trial else self.fastest[1] < self.fastest[0]
-        cdef double started = now() if trial else 0
+        cdef double started = now(), seconds
         self.runs += 1
         self.run_stages(stage, count, ports, samples, 1 if alone else threads)
-        if trial and (run % TRIAL_RUNS == 0 or now() - started < self.fastest[alone]):
-            self.fastest[alone] = now() - started
+        seconds = now() - started
+        if not trial or run % TRIAL_RUNS:  # one slow run proves nothing, but several do
+            seconds = min(seconds, 1.1 * self.fastest[alone])
+        self.fastest[alone] = seconds
 
     cdef void run_stages(self, const Stage* stage, Index count, const Port* ports, Index samples,
                          int threads) noexcept nogil:
