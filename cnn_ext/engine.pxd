@@ -78,7 +78,7 @@ cdef class Program:
     cdef double* seconds
     cdef bint is_short
     cdef Index runs
-    cdef double fastest[2]  # seconds on a team and alone, in the last trial
+    cdef double fastest[2]  # seconds on a team and alone, of their latest few runs
 
     cdef void attach(self, const Port* ports) noexcept nogil
     cdef void execute(self, const Stage* stage, Index count, const Port* ports, Index samples,

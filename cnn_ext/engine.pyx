@@ -30,7 +30,7 @@ cdef extern from * nogil:
 cdef enum:
     CYCLES_BETWEEN_SIGNALS = 500_000_000
     EAGER_SPINS = 4096  # about 0.1 ms
-    SHORT_CYCLES = 1_000_000  # a longer program is always faster on a team
+    SHORT_CYCLES = 1_000_000  # a longer program is not tried alone
     TRIAL_RUNS = 4  # on a team, and then alone
     TRIAL_PERIOD = 512
 

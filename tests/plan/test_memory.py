@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import cnn
 from cnn.plan.memory import Need, place
+from cnn.plan.slots import Slots
 from cnn.run.sessions import Training
 
 LIVES = st.tuples(
@@ -23,6 +24,16 @@ def test_tensors_that_are_alive_together_never_overlap(lives):
     for a, b in itertools.combinations(needs, 2):
         if a.birth <= b.death and b.birth <= a.death:
             assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
+
+
+@given(st.lists(LIVES, max_size=20))
+def test_a_tensor_takes_the_lowest_slot_that_is_free_for_its_life(lives):
+    slots, tenants = Slots(9), []
+    for birth, age, _ in lives:
+        taken = {slot for slot, start, end in tenants if start <= birth + age and birth <= end}
+        slot = slots.take(birth, birth + age)
+        assert slot == min(set(range(len(lives))) - taken)
+        tenants.append((slot, birth, birth + age))
 
 
 def test_tensors_that_share_memory_share_their_middle():
