@@ -9,7 +9,7 @@ from support.training import command, digits, refusal
 import cnn
 from cnn.app import config, finetuning, runs
 from cnn.app.job import Job
-from cnn.lower.conv import methods
+from cnn.plan.precision import precision_used
 from cnn.training.team import Team
 from examples import toy_data
 
@@ -140,7 +140,7 @@ def test_a_run_records_the_precision_that_it_used(asked, photos, tmp_path):
     options = ["--image-size", 16, "--epochs", 1, "--precision", asked]
     command("train", "--data", photos, *options, "--out", tmp_path)
     used = json.loads((tmp_path / "metrics.json").read_text())["precision"]
-    assert used == methods.precision_used(asked) and used in ("float32", "bfloat16")
+    assert used == precision_used(asked) and used in ("float32", "bfloat16")
     assert config.read(tmp_path / "config.yaml").precision == asked
     assert cnn.load(tmp_path).precision == {"auto": "float32"}.get(asked, asked)
 
@@ -150,7 +150,7 @@ def test_auto_changes_the_steps_only_where_bfloat16_is_faster(photos):
         options = {"preset": "photos", "image_size": 32, "epochs": 1, "progress": False}
         return cnn.train_on(photos, precision=precision, **options).state_dict()
 
-    auto, used = trained("auto"), methods.precision_used("auto")
+    auto, used = trained("auto"), precision_used("auto")
     differs = any(not np.array_equal(auto[key], w) for key, w in trained("float32").items())
     assert differs == (used == "bfloat16")
 

@@ -12,8 +12,8 @@ from cnn.app.adapt import is_per_pixel
 from cnn.app.job import Job, problem_of
 from cnn.data.names import printable
 from cnn.formats.loading import load
-from cnn.lower.conv.methods import precision_used
 from cnn.models.module import Module
+from cnn.plan.precision import precision_used
 from cnn.training.checkpoint import Checkpoint
 from cnn.training.evaluation import Evaluation
 from cnn.training.folder import CONFIG, LAST, METRICS, RunFolder

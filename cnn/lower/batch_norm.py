@@ -13,6 +13,9 @@ from cnn.plan.builder import Plan, Value
 from cnn_ext.engine import Op
 from cnn_ext.kernels import Kernels
 
+NO_ACTIVATION = -1, 0, 0
+HALVE_FROM_VALUES = 2**18  # a smaller batch stays in cache
+
 
 def _new_table(plan: Plan, channels: int) -> Array:
     return plan.zeros(plan.kernels.NORM_TABLE_ROWS, -(-channels // plan.lanes) * plan.lanes)
@@ -27,33 +30,43 @@ class PixelPasses:
     from_batch: bool
     activation: tuple[int, float, float]
 
-    def moments(self, x: Value) -> Op:
-        return self.kernels.NormMoments(x)
+    def moments(self, x: Value, halved: Value | None) -> Op:
+        return self.kernels.NormMoments(x, halved)
 
     def forward(self, x: Value, y: Value) -> Op:
         return self.kernels.NormForward((x, y), self.table, self.from_batch, *self.activation)
 
-    def gradient_sums(self, x: Value, dy: Value) -> Op:
-        return self.kernels.NormGradientSums((x, dy), self.table, self.from_batch, *self.activation)
+    def gradient_sums(self, *tensors: Value) -> Op:
+        return self.kernels.NormGradientSums(tensors, self.table, self.from_batch, *self.activation)
 
     def backward(self, x: Value, dy: Value, dx: Value) -> Op:
-        return self.kernels.NormBackward((x, dy, dx), self.table, self.from_batch, *self.activation)
+        activation = self.activation if dy.pitch == dx.pitch else NO_ACTIVATION
+        return self.kernels.NormBackward((x, dy, dx), self.table, self.from_batch, *activation)
 
 
 class PlanePasses(PixelPasses):
-    """The same in a planar plan, which has no activation."""
+    """The same in a planar plan, which has no activation and halves nothing."""
 
-    def moments(self, x: Value) -> Op:
+    def moments(self, x: Value, halved: Value | None) -> Op:
         return self.kernels.PlaneMoments((x,), self.table)
 
     def forward(self, x: Value, y: Value) -> Op:
         return self.kernels.PlaneForward((x, y), self.table)
 
-    def gradient_sums(self, x: Value, dy: Value) -> Op:
-        return self.kernels.PlaneGradientSums((x, dy), self.table)
+    def gradient_sums(self, *tensors: Value) -> Op:
+        return self.kernels.PlaneGradientSums(tensors, self.table)
 
     def backward(self, x: Value, dy: Value, dx: Value) -> Op:
         return self.kernels.PlaneBackward((x, dy, dx), self.table, self.from_batch)
+
+
+def _halved(plan: Plan, node: Node, x: Value) -> Value | None:
+    """Room for a bfloat16 copy of x or dy, if they are large and x is a convolution's result."""
+    convolved = node.inputs[0].op in ("conv", "conv_transpose")
+    large = x.size * plan.batch >= HALVE_FROM_VALUES
+    if plan.bfloat16 and node.arguments["from_batch"] and convolved and large:
+        return plan.value((x.pitch // 2, *x.shape[1:]), padded=False)
+    return None
 
 
 def _table_arguments(node: Node, table: Array) -> tuple[Any, ...]:
@@ -89,13 +102,15 @@ def scaled(plan: Plan, dy: Value, table: Array) -> Value:
 def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
     kernels, table = plan.kernels, _new_table(plan, node.shape[0])
     from_batch = node.arguments["from_batch"]
-    activation = activation_of(plan, node.fused[0]) if node.fused else (-1, 0, 0)
+    activation = activation_of(plan, node.fused[0]) if node.fused else NO_ACTIVATION
     passes = (PlanePasses if plan.planar else PixelPasses)(kernels, table, from_batch, activation)
     values = plan.batch * node.size // node.shape[0]  # of one channel
+    halved = _halved(plan, node, x)
+    kept = halved or x
     if not from_batch:
         plan.add_setup(kernels.NormTable(*_table_arguments(node, table)), "table")
     elif values > 1:
-        _add_statistics(plan, node, x, passes)
+        _add_statistics(plan, node, passes.moments(x, halved), table)
     else:
         raise ValueError(
             f"{node.label} cannot train on one value per channel: use a batch of at least 2"
@@ -105,14 +120,16 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
 
     def apply() -> Value:
         y = plan.value(x.shape, x.needs_gradient or learning)
-        plan.add(passes.forward(x, y))
+        plan.add(passes.forward(kept, y))
         return y
 
     y = plan.remakable(apply)
 
     def add_backward(dy: Value) -> None:
         if from_batch or learning:
-            plan.add(partial := passes.gradient_sums(x, dy), "sums")
+            wanted = x.needs_gradient and not plan.is_kept_anyway(dy)
+            copy = _halved(plan, node, x) if wanted else None
+            plan.add(partial := passes.gradient_sums(kept, copy or dy, dy), "sums")
             gradients = [
                 plan.gradient_of(one) if one and plan.learns(one) else plan.zeros(table.shape[1])
                 for one in affine
@@ -121,27 +138,27 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
             total = kernels.NormGradients(partial.sums, table, values, *gradients)
             if from_batch:
                 plan.add(total, "sums")
-                dy = plan.recall(dy) if x.needs_gradient else dy
+                dy = copy or (plan.recall(dy) if x.needs_gradient else dy)
             else:  # dx does not wait for the whole batch
                 plan.add_last(total, "sums")
         if x.needs_gradient:
             dx = plan.value(x.shape)
-            plan.add(passes.backward(x, dy, dx), "dx")
+            plan.add(passes.backward(kept, dy, dx), "dx")
             plan.send(x, dx)
 
     plan.on_backward(y, add_backward)
     return y
 
 
-def _add_statistics(plan: Plan, node: Node, x: Value, passes: PixelPasses) -> None:
+def _add_statistics(plan: Plan, node: Node, moments: Op, table: Array) -> None:
     momentum, count = node.arguments["momentum"], node.weights.get("num_batches_tracked")
-    plan.add(moments := passes.moments(x), "statistics")
+    plan.add(moments, "statistics")
     assert moments.sums
     op = plan.kernels.NormStatistics(
         moments.sums,
         -1 if momentum is None else momentum,
         count.storage if count else np.zeros(1, np.int64),
-        *_table_arguments(node, passes.table),
+        *_table_arguments(node, table),
     )
     plan.add(op, "statistics")
     plan.changed += [

@@ -4,7 +4,6 @@ from cnn.core.parameter import Parameter
 from cnn.graph.node import Node
 from cnn.lower.conv import lower_linear_on_channels
 from cnn.lower.conv.costs import CACHED_BYTES
-from cnn.lower.conv.methods import precision_used
 from cnn.lower.rearrange import flatten
 from cnn.plan.builder import Plan, Value
 
@@ -17,7 +16,7 @@ def _reads_image(plan: Plan, x: Value, outputs: int) -> bool:
 
 def _repays_packing(plan: Plan, weight: Parameter) -> bool:
     """Weights that stay put do, with many samples or where bfloat16 halves what comes from afar."""
-    halved = precision_used(plan.precision) == "bfloat16" and 4 * weight.size > CACHED_BYTES
+    halved = plan.bfloat16 and 4 * weight.size > CACHED_BYTES
     return not plan.training and weight.shape[0] >= 32 and (plan.batch >= 64 or halved)
 
 

@@ -52,7 +52,7 @@ def lower_binary(plan: Plan, node: Node, a: Value, b: Value) -> Value:
     along: dict[str, tuple[Rule, Rule]] = {
         "add": (lambda dy: dy, lambda dy: dy),
         "sub": (lambda dy: dy, lambda dy: f("neg", dy)),
-        "mul": (lambda dy: f("mul", dy, b), lambda dy: f("mul", dy, a)),
+        "mul": (lambda dy: f("mul", dy, plan.recall(b)), lambda dy: f("mul", dy, plan.recall(a))),
         "div": (lambda dy: f("div", dy, b), lambda dy: f("neg", f("mul", dy, f("div", y, b)))),
         "maximum": (
             lambda dy: f("mul", dy, f("maximum_slope", a, b)),

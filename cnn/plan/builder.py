@@ -37,7 +37,7 @@ class Plan:
     def __init__(self, kernels: Kernels, dtype: np.dtype[Any], batch: int, training: bool) -> None:
         self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
         self.lanes: int = kernels.lanes
-        self.precision = "float32"  # or "bfloat16" or "auto", for the operands of products
+        self.bfloat16 = False  # whether operands of products, and what a batch norm keeps, may be
         self.padded = True  # whether channels are padded to whole vectors
         self.planar = False  # whether a sample is (1, channels, pixels), for a lone batch norm
         self.name = ""  # of the layer being added, for the profile
@@ -90,7 +90,12 @@ class Plan:
         assert op.sums
         gradient = self.gradient_of(parameter)
         rows = gradient.reshape(-1, gradient.shape[-1])
-        self.add_last((adder or self.kernels.AddSums)(op.sums, rows), what)
+        alone = op.grain >= self.batch and op.max_parts == 1
+        alike = op.sums.channels == op.sums.pitch and op.sums.size == gradient.size
+        if alone and alike and not adder:  # one set of sums can be the gradient itself
+            op.sums.bind(gradient.reshape(-1).view(np.uint8), 1)
+        else:
+            self.add_last((adder or self.kernels.AddSums)(op.sums, rows), what)
 
     def gradient_of(self, parameter: Parameter) -> Array:
         """An array to overwrite. Those of a weight that is used twice are added up at the end."""
@@ -113,7 +118,7 @@ class Plan:
         if self.training:
             return make()
         parameters = tuple(parameters)
-        key = key, parameters, self.kernels, self.precision
+        key = key, parameters, self.kernels, self.bfloat16
         if (packing := packings.get(key)) is None:
             own, self.setup = self.setup, [Step([]), Step([])]
             packing = Packing(parameters, self.setup, make())
@@ -223,6 +228,10 @@ class Plan:
             self._remakes[value] = make
         return value
 
+    def is_kept_anyway(self, dy: Value) -> bool:
+        """Whether a gradient will be made again, or is still awaited by another value."""
+        return dy in self._remakes or dy in self._gradients.values()
+
     def recall(self, x: Value) -> Value:
         """A value from an earlier stage. Made again, it never has to leave the cache."""
         if x in self._remakes:
@@ -236,6 +245,11 @@ class Plan:
             if x in self._gradients:
                 dx = self._sum(self._gradients[x], dx)
             self._gradients[x] = dx
+
+    def take_gradient(self, x: Value) -> Value | None:
+        """What `x` has been sent so far, for a caller that adds it to its own as it goes."""
+        sent = self._gradients.get(x)  # a view is better added where it lies
+        return self._gradients.pop(x) if sent and not sent.source_view else None
 
     def _sum(self, a: Value, b: Value) -> Value:
         """The gradients of slices that do not overlap only need putting side by side."""

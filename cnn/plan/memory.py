@@ -65,7 +65,7 @@ def _find_needs(sections: list[list[Stage]]) -> list[Need]:
             moment += 1
             if op.scratch is not None:
                 needs[op.scratch] = Need(op.scratch, op.scratch.count, True, moment, moment)
-            if op.sums is not None:
+            if op.sums is not None and op.sums.memory is None:
                 needs[op.sums] = Need(op.sums, stage.groups * stage.parts, False, index, index)
             for tensor in op.tensors:
                 uses.setdefault(owner(tensor), []).append((section, index, moment))

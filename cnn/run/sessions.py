@@ -18,6 +18,7 @@ from cnn.graph.shapes import UNARY
 from cnn.lower import lower
 from cnn.plan import packing
 from cnn.plan.builder import Plan, Value
+from cnn.plan.precision import USES
 from cnn.plan.schedule import Step, power_of_two
 from cnn.run.views import empty_beside, is_channels_last, lone_node
 from cnn_ext.engine import MAX_PORTS
@@ -45,7 +46,8 @@ def start_plan(
     else:
         kernels = runtime.load_kernels("float64")
     plan, lone = Plan(kernels, dtype, batch, graph.training), lone_node(graph)
-    plan.precision, plan.planar = graph.precision if dtype == FLOAT32 else "float32", planar
+    plan.bfloat16 = dtype == FLOAT32 and kernels.bfloat16_support() in USES[graph.precision]
+    plan.planar = planar
     plan.padded = with_loss or not (planar or (lone and _takes_unpadded(lone, plan.lanes)))
     graph = optimise(graph)
     users = graph.users()

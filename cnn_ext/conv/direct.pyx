@@ -11,6 +11,7 @@
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
+from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
 from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product, Range
 from cnn_ext.vectors.bfloat16 cimport pair_rows
@@ -31,10 +32,12 @@ cdef class Correlate(Filter):
 
     cdef const Index[::1] target_pixels
     cdef Index band, band_start  # the rows that are pooled at once, and their place in `scratch`
+    cdef Index panel_start
 
     def __init__(self, Tensor source, Tensor target, down, across, Index groups,
-                 const real[::1] packed, Epilogue epilogue, bint bfloat16=False):
-        super().__init__(source, target, down, across, groups, packed, epilogue, bfloat16)
+                 PackWeights weights, Epilogue epilogue):
+        super().__init__(source, target, down, across, groups, weights, epilogue)
+        self.panel_start = self.reserve(weights.on_demand * (weights.panel_size + weights.room))
         if self.pooled:
             self.band = 2 * max(ceil_div(48, across.count), 1024 // (across.count * target.pitch))
             self.band_start = self.reserve(self.band * across.count * target.pitch)
@@ -46,15 +49,20 @@ cdef class Correlate(Filter):
 
     cdef void visit(self, const Job* job, const Block* block, Span columns) noexcept nogil:
         cdef Product p = empty_product()
+        cdef real* room = at(self.scratch, job) + self.panel_start
+        cdef Span some = Span(0, columns.start)
         p.a_steps, p.depth, p.c_rows = &self.taps[0], self.depth, &self.target_pixels[0]
         p.b_step = panel_step(self.outputs)
-        p.b_panel, p.columns = self.depth * p.b_step, columns.stop - columns.start
+        p.b_panel = self.weights.panel_size
         p.bfloat16, p.in_runs = self.paired, self.inputs % RUN_STEPS == 0
-        p.a, p.b = block.window, &self.packed[columns.start // PANEL * p.b_panel]
-        if self.pooled:
-            self.pool_bands(job, block, columns, &p)
-        else:
-            self.store_groups(job, block, columns, &p)
+        while some.stop < columns.stop:
+            some = self.weights.next_columns(some, columns)
+            p.a, p.columns = block.window, some.stop - some.start
+            p.b = self.weights.panel(some.start // PANEL, 0, room)
+            if self.pooled:
+                self.pool_bands(job, block, some, &p)
+            else:
+                self.store_groups(job, block, some, &p)
 
     cdef void store_groups(self, const Job* job, const Block* block, Span columns,
                            Product* p) noexcept nogil:
@@ -62,7 +70,8 @@ cdef class Correlate(Filter):
         cdef Index group, channel, size = packed_size(self.depth, self.outputs)
         p.a_rows, p.rows = &self.pixels[0], block.pixels
         p.far = self.target.size > NEAR_REALS
-        p.far_b = self.packed.shape[0] > max(<Index>NEAR_REALS, block.upcoming.size)
+        p.far_b = (self.weights.size > max(<Index>NEAR_REALS, block.upcoming.size)
+                   and not self.weights.on_demand)
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
             p.c, p.columns = block.target + channel, min(p.columns, self.target.pitch - channel)

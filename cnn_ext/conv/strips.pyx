@@ -9,6 +9,7 @@ from libc.string cimport memset
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
+from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.tile cimport Finish, finished
 from cnn_ext.vectors.max2x2 cimport halve
 from cnn_ext.vectors.simd cimport (
@@ -34,9 +35,9 @@ cdef class StripCorrelate(Filter):
     cdef const Index[::1] line_pixels, line_weights  # where each line starts
     cdef const Index[::1] edges  # between the strips of a row
 
-    def __init__(self, Tensor source, Tensor target, down, across, const real[::1] packed,
+    def __init__(self, Tensor source, Tensor target, down, across, PackWeights weights,
                  Epilogue epilogue):
-        super().__init__(source, target, down, across, 1, packed, epilogue)
+        super().__init__(source, target, down, across, 1, weights, epilogue)
         strips, pairs = ceil_div(self.across.count, LONGEST_STRIP), ceil_div(self.across.count, 2)
         self.edges = np.arange(strips + 1, dtype=np.intp) * pairs // strips * 2
         self.line_pixels = np.take(self.taps, self.lines)
@@ -86,7 +87,7 @@ cdef inline void correlate_strips(StripCorrelate op, Strips s, int kernel, int l
     cdef real* upper = opaque(<real*>room)  # the first row of a pair to be pooled
     cdef Index width = op.across.count, lines = kernel if grey else op.lines.shape[0], line
     cdef bint pooled = op.pooled, rectify = s.finish.clamps, lower = False
-    cdef const real* packed = &op.packed[0]
+    cdef const real* packed = &op.weights.target[0]
     cdef const real* x
     cdef int i
     while s.pixels < s.stop:

@@ -2,6 +2,7 @@
 
 from cnn_ext.conv.epilogue cimport Epilogue
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor
+from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.tile cimport Range
 from cnn_ext.vectors.simd cimport real
 
@@ -50,7 +51,7 @@ cdef class Sweep(Op):
 
 
 cdef class Filter(Sweep):
-    cdef const real[::1] packed
+    cdef PackWeights weights
     cdef Epilogue epilogue
 
     cdef void run(self, const Job* job) noexcept nogil

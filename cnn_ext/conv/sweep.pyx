@@ -182,21 +182,25 @@ cdef class Filter(Sweep):
     """target = the epilogue of the packed weights swept over source."""
 
     def __init__(self, Tensor source, Tensor target, down, across, Index groups,
-                 const real[::1] packed, Epilogue epilogue, bint bfloat16=False):
-        # Weights that come from afar should serve many pixels.
-        cdef bint far = packed.shape[0] > BLOCK_REALS
+                 PackWeights weights, Epilogue epilogue):
+        # Weights that come from afar should serve many pixels, and those packed on demand all.
+        pixels = 200 if weights.size > 16 * BLOCK_REALS else 96
         super().__init__(source, target, down, across, groups, epilogue.pooled,
-                         200 if packed.shape[0] > 16 * BLOCK_REALS else 96, 0, bfloat16)
-        self.packed, self.epilogue = packed, epilogue
+                         1024 if weights.on_demand else pixels, 0, weights.bfloat16)
+        self.weights, self.epilogue = weights, epilogue
         self.tensors += epilogue.tensors
         self.max_parts = max(self.down.count >> self.pooled, ceil_div(self.outputs, PANEL))
-        self.grain = ceil_div(48, down.count * across.count) if far else 1
+        if weights.size > BLOCK_REALS:
+            self.grain = ceil_div(48, down.count * across.count)
+        if weights.on_demand:
+            self.grain = source.count
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span rows, columns
         cdef Index height = self.down.count >> self.pooled
         # By rows, each thread reads all the weights. By columns, it trades pixels with the others.
-        cdef bint by_rows = (self.source.size + self.target.size) * job.count > self.packed.shape[0]
+        cdef bint by_rows = ((self.source.size + self.target.size) * job.count > self.weights.size
+                             and not self.weights.on_demand)
         cdef Index most = ceil_div(ceil_div(self.outputs, PANEL), job.parts) * PANEL
         cdef bint uneven = 5 * most * job.parts > 6 * self.outputs and height >= 24 * job.parts
         share_product(height, whole_vectors(self.outputs),

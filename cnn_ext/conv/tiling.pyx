@@ -1,13 +1,15 @@
 # The transforms that go into Winograd's products: of images, tile by tile, and of weights.
 
 from cnn_ext.conv.transforms cimport RUN, transform
-from cnn_ext.engine cimport share
 from cnn_ext.tile.packing cimport PackWeights
-from cnn_ext.tile.product cimport packed_size, panel_step
+from cnn_ext.tile.product cimport panel_step
 from cnn_ext.vectors.bfloat16 cimport pair_up
 from cnn_ext.vectors.simd cimport LANES, at, load, store
 
 import numpy as np
+
+cdef enum:
+    BAND = 64  # rows of a panel whose points fit the level-2 cache
 
 
 cdef class Tiled(Op):
@@ -80,7 +82,7 @@ cdef inline void transform_tiles(Tiled op, Tensor tensor, int size, int patch, c
 
 
 cdef class WinogradWeights(PackWeights):
-    """G g Gᵀ, as [point][panel][channel][column]. `bfloat16` needs an even number of channels."""
+    """G g Gᵀ, as [panel][point][channel][column]. `bfloat16` needs an even number of channels."""
 
     cdef int patch
 
@@ -88,31 +90,33 @@ cdef class WinogradWeights(PackWeights):
         self.patch = patch
         super().__init__(*arguments)
 
-    cdef Index packed_reals(self) except -1:
-        self.scratch = Tensor(self.taps.shape[0], plane_size(self.depth * panel_step(self.columns)))
-        return self.patch * self.patch * plane_size(packed_size(self.rows, self.columns))
+    cdef void measure(self):
+        cdef Index step = panel_step(self.columns)
+        if self.on_demand:
+            self.band = min(self.rows, <Index>BAND)
+        self.panel_size = self.patch * self.patch * plane_size(self.band * step)
+        self.room = self.taps.shape[0] * plane_size(step * self.band << self.bfloat16)
 
-    cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.max_parts, job.part, job.parts)
-        cdef Index step = panel_step(self.columns), tap_step = self.scratch.size, panel, tap, k, v
-        cdef Index plane = plane_size(packed_size(self.rows, self.columns))
+    cdef void pack(self, Index panel, Index row, real* target, real* room) noexcept nogil:
+        cdef Index step = panel_step(self.columns), rows = min(self.band, self.rows - row)
+        cdef Index tap_step = self.room // self.taps.shape[0]
+        cdef Index plane = plane_size(self.band * step), tap, k, v
+        cdef Span channels = Span(row << self.bfloat16, row + rows << self.bfloat16)
         cdef real* taps
-        cdef real* target
-        for panel in range(mine.start, mine.stop):
-            for tap in range(self.taps.shape[0]):
-                self.copy_tap(panel, tap, at(self.scratch, job) + tap * tap_step)
-            for k in range(self.rows):
-                for v in range(step // LANES):
-                    taps = at(self.scratch, job) + (k << self.bfloat16) * step + v * LANES
-                    target = &self.target[(panel * self.rows + k) * step + v * LANES]
-                    if self.bfloat16:
-                        transform_pairs(taps, tap_step, step, target, plane)
-                    elif self.patch == 4:
-                        transform_kernel(taps, tap_step, 3, 4, target, plane)
-                    elif self.taps.shape[0] == 9:
-                        transform_kernel(taps, tap_step, 3, 6, target, plane)
-                    else:
-                        transform_kernel(taps, tap_step, 5, 6, target, plane)
+        for tap in range(self.taps.shape[0]):
+            self.copy_tap(panel, tap, channels, room + tap * tap_step)
+        for k in range(rows):
+            for v in range(step // LANES):
+                taps = room + (k << self.bfloat16) * step + v * LANES
+                if self.bfloat16:
+                    transform_pairs(taps, tap_step, step, target, plane)
+                elif self.patch == 4:
+                    transform_kernel(taps, tap_step, 3, 4, target, plane)
+                elif self.taps.shape[0] == 9:
+                    transform_kernel(taps, tap_step, 3, 6, target, plane)
+                else:
+                    transform_kernel(taps, tap_step, 5, 6, target, plane)
+                target += LANES
 
 
 cdef inline void transform_kernel(const real* taps, Index tap_step, int kernel, int patch,

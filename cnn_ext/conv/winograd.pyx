@@ -7,21 +7,23 @@ from cnn_ext.conv.sweep cimport affordable_sums
 from cnn_ext.conv.tiling cimport Place, Planes, Tiled, move_on, place_of, plane_size, reached
 from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
-from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
+from cnn_ext.tile.packing cimport PackWeights
+from cnn_ext.tile.product cimport empty_product, multiply, offsets, panel_step
 from cnn_ext.tile.tile cimport (
     PANEL, RUN_STEPS, Finish, Product, Range, finished, share_product,
 )
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.max2x2 cimport knock_out, largest_of, unless_rectified
 from cnn_ext.vectors.simd cimport (
-    LANES, at, less, load, magnitude, opaque, real, splat, store, sums_at, vec, vmax, vselect,
+    LANES, at, claim, less, load, magnitude, opaque, real, splat, store, sums_at, vec, vmax,
+    vselect,
 )
 
 cdef enum:
     BLOCK_REALS = 57024  # of the transformed tiles that are multiplied at once
     NEAR_WEIGHTS = 160_000  # these fit the level-2 cache beside them
     NEAR_SUMS = 50_000  # larger sets of partial sums come back from main memory
-    GRADIENT_TILES = 48
+    GRADIENT_POINTS = 3600  # of the tiles that are summed before their transform is undone
 
 # Where one vector of a tile's outputs goes, and what is done to it first.
 cdef struct Tile:
@@ -35,68 +37,85 @@ cdef struct Tile:
 cdef class WinogradCorrelate(Tiled):
     """target = the epilogue of the transformed weights swept over source."""
 
-    cdef const real[::1] packed
+    cdef PackWeights weights
     cdef const Index[::1] channel_steps, source_rows, target_rows
-    cdef Index block, depth, source_step, source_plane, target_plane, patches_start
+    cdef Index block, depth, source_step, target_step, source_plane, target_plane
+    cdef Index patches_start, panel_start  # in `scratch`, after the products
     cdef Epilogue epilogue
     cdef bint bare  # the sums are stored as they are, as for dx
 
-    def __init__(self, Tensor source, Tensor target, down, across, int patch, bint bfloat16,
-                 const real[::1] packed, Epilogue epilogue or None, allocate):
-        super().__init__(source, target, down, across, patch, bfloat16, allocate)
-        self.packed, self.epilogue, self.bare = packed, epilogue or Epilogue(), epilogue is None
+    def __init__(self, Tensor source, Tensor target, down, across, int patch, PackWeights weights,
+                 Epilogue epilogue or None, allocate):
+        super().__init__(source, target, down, across, patch, weights.bfloat16, allocate)
+        self.weights, self.epilogue, self.bare = weights, epilogue or Epilogue(), epilogue is None
         self.tensors += self.epilogue.tensors
-        self.depth, self.source_step = source.channels >> bfloat16, source.pitch >> bfloat16
-        # Weights that come from afar should serve many tiles.
-        fewest = 18 if packed.shape[0] <= NEAR_WEIGHTS else 66
+        self.depth = source.channels >> self.bfloat16
+        self.source_step, self.target_step = source.pitch >> self.bfloat16, target.pitch
+        # Weights that come from afar should serve many tiles, and those packed on demand all.
+        fewest = 18 if weights.size <= NEAR_WEIGHTS else 66
         fitting = BLOCK_REALS // (self.points * (self.source_step + target.pitch)) // 6 * 6
         self.block = min(max(fitting, fewest), 66, source.count * self.tiles)
+        self.grain = ceil_div(16 if fewest == 18 else 32, self.tiles)
+        if weights.on_demand:
+            self.block, self.grain = source.count * self.tiles, source.count
+            self.target_step = PANEL
         self.source_plane = plane_size(self.block * self.source_step)
-        self.target_plane = plane_size(self.block * target.pitch)
+        self.target_plane = plane_size(self.block * self.target_step)
         # The products overwrite patches that are used up, and so are still in cache.
         self.patches_start = self.target_plane + (self.points - 1) * max(
-            self.target_plane - self.source_plane, 0)
-        self.scratch = Tensor(1, self.patches_start + self.points * self.source_plane)
+            self.target_plane - self.source_plane * (not weights.on_demand), 0)
+        self.panel_start = self.patches_start + self.points * self.source_plane
+        self.scratch = Tensor(
+            1, self.panel_start + weights.on_demand * (weights.panel_size + weights.room))
         self.channel_steps = offsets(self.depth, 1)
         self.source_rows = offsets(self.block, self.source_step)
-        self.target_rows = offsets(self.block, target.pitch)
-        self.grain = ceil_div(16 if fewest == 18 else 32, self.tiles)
+        self.target_rows = offsets(self.block, self.target_step)
         self.max_parts = max(self.tiles // 4, ceil_div(target.pitch, PANEL))
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine, columns, tiles
-        cdef real* products = at(self.scratch, job)
-        cdef Planes patches = Planes(products + self.patches_start, self.source_step,
+        cdef Span mine, columns, tiles, some
+        cdef Planes patches = Planes(at(self.scratch, job) + self.patches_start, self.source_step,
                                      self.source_plane)
-        cdef Index count = job.count * self.tiles, blocks, block, _
-        cdef Index weights_plane = plane_size(packed_size(self.depth, self.target.pitch))
-        cdef Product p = empty_product()
-        share_product(count, self.target.pitch, 4 * count >= self.target.pitch, job, &mine,
+        cdef Index count = job.count * self.tiles, blocks, block
+        share_product(count, self.target.pitch,
+                      4 * count >= self.target.pitch and not self.weights.on_demand, job, &mine,
                       &columns)
-        p.a_rows, p.a_steps = &self.source_rows[0], &self.channel_steps[0]
-        p.c_rows, p.depth, p.bfloat16 = &self.target_rows[0], self.depth, self.bfloat16
-        p.columns, p.b_step = columns.stop - columns.start, panel_step(self.target.pitch)
-        p.b_panel, p.in_runs = p.depth * p.b_step, p.depth % RUN_STEPS == 0
-        p.far_b = self.packed.shape[0] > NEAR_WEIGHTS
         blocks = ceil_div(mine.stop - mine.start, self.block)
         for block in range(blocks):
-            tiles = share(mine.stop - mine.start, block, blocks)
+            tiles, some = share(mine.stop - mine.start, block, blocks), Span(0, columns.start)
             tiles.start += mine.start
             tiles.stop += mine.start
             self.transform_source(job, tiles, Span(0, self.source.pitch), patches, self.bfloat16)
-            p.rows = tiles.stop - tiles.start
-            p.a, p.c = patches.data, products + columns.start
-            p.b = &self.packed[columns.start // PANEL * p.b_panel]
+            while some.stop < columns.stop:
+                some = self.weights.next_columns(some, columns)
+                self.finish_columns(job, tiles, some)
+
+    cdef void finish_columns(self, const Job* job, Span tiles, Span columns) noexcept nogil:
+        cdef real* products = at(self.scratch, job)
+        cdef Product p = empty_product()
+        cdef Index band = self.weights.band, row = 0, _
+        cdef Index plane = plane_size(band * panel_step(self.target.pitch))
+        p.a_rows, p.a_steps = &self.source_rows[0], &self.channel_steps[0]
+        p.b_step, p.b_panel = panel_step(self.target.pitch), self.weights.panel_size
+        p.c_rows, p.bfloat16 = &self.target_rows[0], self.bfloat16
+        p.rows, p.columns = tiles.stop - tiles.start, columns.stop - columns.start
+        p.far_b = self.weights.size > NEAR_WEIGHTS and not self.weights.on_demand
+        while row < self.depth:
+            p.depth = min(band, self.depth - row)
+            p.accumulate, p.in_runs = row > 0, p.depth % RUN_STEPS == 0
+            p.a, p.c = products + self.patches_start + row, products
+            p.b = self.weights.panel(columns.start // PANEL, row, products + self.panel_start)
             for _ in range(self.points):
-                p.wanted = Range(p.b + weights_plane, p.b_panel if p.far_b else 0)
+                p.wanted = Range(p.b + plane, plane if p.far_b else 0)
                 multiply(&p)
-                p.a, p.b, p.c = p.a + patches.plane, p.b + weights_plane, p.c + self.target_plane
-            if self.patch == 4:
-                restore_tiles(self, 2, 4, job, tiles, columns, products)
-            elif self.side == 4:
-                restore_tiles(self, 4, 6, job, tiles, columns, products)
-            else:
-                restore_tiles(self, 2, 6, job, tiles, columns, products)
+                p.a, p.b, p.c = p.a + self.source_plane, p.b + plane, p.c + self.target_plane
+            row += band
+        if self.patch == 4:
+            restore_tiles(self, 2, 4, job, tiles, columns, products - columns.start)
+        elif self.side == 4:
+            restore_tiles(self, 4, 6, job, tiles, columns, products - columns.start)
+        else:
+            restore_tiles(self, 2, 6, job, tiles, columns, products - columns.start)
 
 
 cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const Job* job,
@@ -132,7 +151,7 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const 
                 t.finish.addend += LANES
         for y in range(min(t.rows, <Index>side) if op.epilogue.late else 0):
             op.epilogue.run_late(corner + y * t.line, min(t.columns, <Index>side), t.pitch, columns)
-        products += pitch
+        products += op.target_step
         move_on(op, &place, 1)
 
 
@@ -185,21 +204,27 @@ cdef inline void pool_tile(const Tile* t, const vec* half, int side, int patch, 
 
 
 cdef class WinogradWeightGradient(Tiled):
-    """Partial sums of dg, as [tap][in channel][out channel]. In bfloat16, tiles are paired."""
+    """Partial sums of dg, as [tap][in channel][out channel]. In bfloat16, tiles are paired.
+
+    A block of tiles is transformed once, in bands of channels. Each pair of bands is then
+    multiplied and restored by itself, so that its products stay in cache.
+    """
 
     cdef const Index[::1] channel_rows, tile_steps, product_rows
-    cdef Index inputs, outputs  # channels of one block
-    cdef Index block, source_plane, target_plane, product_plane
+    cdef Index inputs, outputs  # channels of one band
+    cdef Index block, source_plane, target_plane, product_plane, band_step
 
     def __init__(self, Tensor x, Tensor dy, down, across, int patch, bint bfloat16, allocate):
         super().__init__(x, dy, down, across, patch, bfloat16, allocate)
-        self.outputs, self.block = min(dy.pitch, 64), GRADIENT_TILES << bfloat16
-        self.inputs = min(x.pitch, 32 if patch == 6 else 64)
+        self.inputs, self.outputs = min(x.pitch, 32), min(dy.pitch, 64)
+        self.block = min(GRADIENT_POINTS // self.points << bfloat16, x.count * self.tiles)
         self.source_plane = plane_size(self.block * self.inputs)
         self.target_plane = plane_size(self.block * self.outputs)
         self.product_plane = plane_size(self.inputs * self.outputs)
-        self.scratch = Tensor(
-            1, self.points * (self.source_plane + self.target_plane + self.product_plane))
+        bands = ceil_div(x.channels, self.inputs)
+        self.band_step = self.source_plane * (dy.pitch > self.outputs)  # else each is used once
+        self.scratch = Tensor(self.points, self.product_plane + self.target_plane
+                              + self.source_plane + (bands - 1) * self.band_step)
         self.channel_rows = offsets(self.inputs, 1)
         self.tile_steps = offsets(self.block, self.inputs)
         self.product_rows = offsets(self.inputs, self.outputs)
@@ -208,49 +233,58 @@ cdef class WinogradWeightGradient(Tiled):
                                64 if self.sums.size <= NEAR_SUMS else 192)
         self.grain = ceil_div(x.count, sets)
         self.max_parts = max(1, sets // x.count)
-        self.max_blocks = ceil_div(x.channels, self.inputs) * ceil_div(dy.pitch, self.outputs)
+        self.max_blocks = max(bands, ceil_div(dy.pitch, self.outputs))
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.max_blocks, job.block, job.blocks), inputs, outputs
-        cdef Index across = ceil_div(self.target.pitch, self.outputs), block
-        for block in range(mine.start, mine.stop):
-            inputs.start = block // across * self.inputs
-            outputs.start = block % across * self.outputs
-            inputs.stop = min(inputs.start + self.inputs, self.source.pitch)
-            outputs.stop = min(outputs.start + self.outputs, self.target.pitch)
-            self.run_block(job, inputs, outputs)
-
-    cdef void run_block(self, const Job* job, Span inputs, Span outputs) noexcept nogil:
+        """Jobs share out the bands of x or of dy, whichever has more."""
+        cdef Index down = ceil_div(self.source.channels, self.inputs), blocks, block
+        cdef Index across = ceil_div(self.target.pitch, self.outputs)
         cdef Span mine = share(job.count * self.tiles, job.part, job.parts), tiles
-        cdef Planes x = Planes(at(self.scratch, job), self.inputs, self.source_plane)
-        cdef Planes dy = Planes(x.data + self.points * x.plane, self.outputs, self.target_plane)
-        cdef real* products = dy.data + self.points * dy.plane
-        cdef Index runs = ceil_div(mine.stop - mine.start, self.block), run, point, count
+        blocks = ceil_div(mine.stop - mine.start, self.block)
+        for block in range(blocks):
+            tiles = share(mine.stop - mine.start, block, blocks)
+            self.add_block(job, Span(mine.start + tiles.start, mine.start + tiles.stop),
+                           share(down, job.block, job.blocks if down >= across else 1),
+                           share(across, job.block, 1 if down >= across else job.blocks),
+                           job.fresh and block == 0)
+
+    cdef void add_block(self, const Job* job, Span tiles, Span down, Span across,
+                        bint fresh) noexcept nogil:
+        cdef real* products = at(self.scratch, job)
+        cdef Planes dy = Planes(products + self.points * self.product_plane, self.outputs,
+                                self.target_plane)
+        cdef Planes x = Planes(NULL, self.inputs, self.source_plane)
+        cdef Index count = tiles.stop - tiles.start, i, j, point
+        cdef Span inputs, outputs
         cdef Product p = empty_product()
         p.a_rows, p.a_steps = &self.channel_rows[0], &self.tile_steps[0]
         p.c_rows, p.b_step, p.bfloat16 = &self.product_rows[0], self.outputs, self.bfloat16
-        p.rows = min(inputs.stop, self.source.channels) - inputs.start
-        p.columns = outputs.stop - outputs.start
-        for run in range(runs):
-            tiles = share(mine.stop - mine.start, run, runs)
-            tiles, count = Span(mine.start + tiles.start, mine.start + tiles.stop), (
-                tiles.stop - tiles.start)
-            self.transform_source(job, tiles, inputs, x, False)
+        p.depth = ceil_div(count, 1 + self.bfloat16)
+        for j in range(across.start, across.stop):
+            outputs = Span(j * self.outputs, min((j + 1) * self.outputs, self.target.pitch))
             self.transform_target(job, tiles, outputs, dy)
-            p.depth, p.accumulate = ceil_div(count, 1 + self.bfloat16), run > 0
-            for point in range(self.points):
-                p.a, p.b = x.data + point * x.plane, dy.data + point * dy.plane
-                p.c = products + point * self.product_plane
-                if self.bfloat16:
-                    pair_halves(<real*>p.a, x.tile_step, p.depth, count)
-                    pair_halves(<real*>p.b, dy.tile_step, p.depth, count)
-                multiply(&p)
-        if self.patch == 4:
-            restore_weights(self, 3, 4, job, products, inputs.start, p.rows, outputs)
-        elif self.side == 4:
-            restore_weights(self, 3, 6, job, products, inputs.start, p.rows, outputs)
-        else:
-            restore_weights(self, 5, 6, job, products, inputs.start, p.rows, outputs)
+            for i in range(down.start, down.stop):
+                inputs = Span(i * self.inputs, min((i + 1) * self.inputs, self.source.pitch))
+                x.data = dy.data + self.points * (dy.plane + (i - down.start) * self.band_step)
+                if j == across.start:
+                    self.transform_source(job, tiles, inputs, x, False)
+                p.rows = min(inputs.stop, self.source.channels) - inputs.start
+                p.columns = outputs.stop - outputs.start
+                for point in range(self.points):
+                    p.a, p.b = x.data + point * x.plane, dy.data + point * dy.plane
+                    p.c = products + point * self.product_plane
+                    if self.bfloat16 and j == across.start:
+                        pair_halves(<real*>p.a, x.tile_step, p.depth, count)
+                    if self.bfloat16 and i == down.start:
+                        pair_halves(<real*>p.b, dy.tile_step, p.depth, count)
+                    p.wanted = Range(p.a + x.plane, x.plane if j > across.start else 0)
+                    multiply(&p)
+                if self.patch == 4:
+                    restore_weights(self, 3, 4, job, inputs.start, p.rows, outputs, fresh)
+                elif self.side == 4:
+                    restore_weights(self, 3, 6, job, inputs.start, p.rows, outputs, fresh)
+                else:
+                    restore_weights(self, 5, 6, job, inputs.start, p.rows, outputs, fresh)
 
 
 cdef inline void pair_halves(real* tiles, Index step, Index half, Index count) noexcept nogil:
@@ -258,8 +292,8 @@ cdef inline void pair_halves(real* tiles, Index step, Index half, Index count) n
 
 
 cdef inline void restore_weights(WinogradWeightGradient op, int kernel, int patch, const Job* job,
-                                 const real* products, Index first, Index rows,
-                                 Span outputs) noexcept nogil:
+                                 Index first, Index rows, Span outputs, bint fresh) noexcept nogil:
+    cdef const real* products = at(op.scratch, job)
     cdef Index pitch = op.sums.pitch, tap_step = op.source.channels * pitch, row, v
     cdef real* sums
     cdef vec half[5 * 6]
@@ -274,7 +308,8 @@ cdef inline void restore_weights(WinogradWeightGradient op, int kernel, int patc
                 sums = (sums_at(op.sums, job) + (first + row) * pitch + outputs.start + v * LANES
                         + j * tap_step)
                 for i in range(kernel):
-                    if not job.fresh:
+                    claim(sums + 2 * pitch)
+                    if not fresh:
                         dg[i] = dg[i] + load(sums)
                     store(sums, dg[i])
                     sums = opaque(sums + kernel * tap_step)

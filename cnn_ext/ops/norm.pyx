@@ -5,6 +5,9 @@
 #     dx = gamma * inverse_std * (dy - dbeta / m - xhat * dgamma / m)
 #
 # The operations of one layer meet in `table`, which has a column for each channel and these rows.
+#
+# x and dy must wait for the whole batch's sums, and the passes are bound by main memory. So the
+# passes that sum them may keep a `halved` copy, in bfloat16, which the later ones read instead.
 
 from libc.math cimport sqrt
 from libc.stdint cimport int64_t
@@ -12,6 +15,7 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.ops.activations cimport HARDSWISH, HARDTANH, RELU, SILU, activate, differentiate
+from cnn_ext.vectors.bfloat16 cimport load_pairs, store_pairs
 from cnn_ext.vectors.simd cimport (
     LANES, WIDE_LANES, at, claim, fetch, load, load_wide, real, splat,
     splat_wide, store, store_wide, sums_at, unshared, vec, vector_start, vectors_in, whole_vectors,
@@ -28,18 +32,31 @@ cdef enum:
 
 cdef struct Run:
     const real* x
-    const real* dy
-    real* out
+    real* dy
+    real* out  # for the sums, dy as it comes
     vec p, q
-    bint from_batch
+    bint from_batch, halved_x, halved_dy
+
+
+cdef inline vec load_kept(const real* values, Index i, bint halved) noexcept nogil:
+    return load_pairs(values + (i >> 1)) if halved else load(values + i)
+
+
+cdef inline vec keep(real* halved, Index i, vec value) noexcept nogil:
+    """Returns what was stored, so that the sums are of the values that later passes see."""
+    store_pairs(halved + (i >> 1), value)
+    return load_pairs(halved + (i >> 1))
 
 
 cdef class NormMoments(PixelOp):
     """Partial sums of x - origin and of its square, in doubles. The origin is the first pixel."""
 
-    def __init__(self, Tensor x):
-        super().__init__((x,), 2.5)
+    cdef Tensor halved
+
+    def __init__(self, Tensor x, Tensor halved=None):
+        super().__init__((x, halved or x), 2.5)
         self.sums = Tensor(0, MOMENT_ROWS * x.pitch * sizeof(double) // sizeof(real))
+        self.halved, self.scratch = halved, halved and Tensor(1, max(2048, 8 * x.pitch))
 
     cdef void begin(self, const Job* job, Index offset) noexcept nogil:
         cdef double* sums = <double*>sums_at(self.sums, job)
@@ -56,6 +73,14 @@ cdef class NormMoments(PixelOp):
         cdef Moments even[2]  # two sets of sums, so that neither waits for its last addition
         cdef Moments odd[2]
         cdef int half
+        cdef real* rounded
+        cdef real* kept
+        if self.halved is not None:
+            rounded, kept = at(self.scratch, job), at(self.halved, job) + offset // 2
+            for v in range(pixels * pitch // LANES):
+                claim(kept + v * (LANES // 2) + FETCHED_AHEAD)
+                store(rounded + v * LANES, keep(kept, v * LANES, load(x + v * LANES)))
+            x = rounded
         for v in range(vectors_in(pitch)):
             start = vector_start(v, pitch)
             for half in range(LANES // WIDE_LANES):
@@ -184,19 +209,20 @@ cdef class NormStatistics(NormTable):
 cdef class NormPass(PixelOp):
     """An `activation` may follow, as in activations.pxd. The backward passes find its slope from x.
 
-    Unless `from_batch`, the statistics are constants.
+    Unless `from_batch`, the statistics are constants. A tensor with a smaller pitch than the last
+    is halved.
     """
 
     cdef const real[:, ::1] table
-    cdef Tensor second, third
+    cdef Tensor first, second
     cdef int activation
     cdef real p, q
     cdef bint from_batch
 
     def __init__(self, tuple tensors, const real[:, ::1] table, bint from_batch=False,
                  int activation=-1, real p=0, real q=0):
-        super().__init__(tensors, len(tensors) + 6 * (activation == SILU))
-        self.second, self.third = tensors[1], tensors[len(tensors) - 1]
+        super().__init__(tensors[::-1], len(set(tensors)) + 6 * (activation == SILU))
+        self.tensors, self.first, self.second = tensors, tensors[0], tensors[1]
         self.table, self.from_batch = table, from_batch
         self.activation, self.p, self.q = activation, p, q
 
@@ -209,7 +235,10 @@ cdef class NormForward(NormPass):
 
 
 cdef class NormGradientSums(NormPass):
-    """tensors: x, dy. Partial sums of dy and of dy * xhat."""
+    """Partial sums of dy and of dy * xhat.
+
+    tensors: x, dy as it is kept, dy. A halved dy gets the gradient behind the activation.
+    """
 
     def __init__(self, tuple tensors, *arguments):
         super().__init__(tensors, *arguments)
@@ -243,8 +272,10 @@ cdef inline void with_activation(NormPass op, const Job* job, Index offset, Inde
 cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index pixels, int kind,
                               int function) noexcept nogil:
     """Main memory is quickest in order. Else a vector of channels keeps its columns at hand."""
-    cdef Run run = Run(at(op.x, job) + offset, at(op.second, job) + offset,
-                       at(op.third, job) + offset, splat(op.p), splat(op.q), op.from_batch)
+    cdef bint halved_x = op.first.pitch < op.x.pitch, halved_dy = op.second.pitch < op.x.pitch
+    cdef Run run = Run(at(op.first, job) + (offset >> halved_x),
+                       at(op.second, job) + (offset >> halved_dy), at(op.x, job) + offset,
+                       splat(op.p), splat(op.q), op.from_batch, halved_x, halved_dy)
     cdef const real* table = &op.table[0, 0]
     cdef real* sums
     cdef Index pitch = op.x.pitch, columns = op.table.shape[1], v, start, i
@@ -266,7 +297,7 @@ cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index p
                                     function)
             if kind == SUMS:
                 dbeta = dbeta + gradient
-                dgamma = dgamma + gradient * xhat(c, load(run.x + i * pitch + start))
+                dgamma = dgamma + gradient * xhat(c, load_kept(run.x, i * pitch + start, halved_x))
             else:
                 claim(run.out + next_run(pitch, pixels, v, i))
         if kind == SUMS:
@@ -278,17 +309,20 @@ cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index p
 cdef inline vec visit_vector(const Run* run, Channels c, Index here, Index ahead, int kind,
                              int function) noexcept nogil:
     """Stores y or dx. For the sums, it returns the gradient behind the activation."""
-    cdef vec x = load(run.x + here), y = normalised(c, x), dy
-    fetch(run.x + ahead)
+    cdef vec x = load_kept(run.x, here, run.halved_x), y = normalised(c, x), dy
+    fetch(run.x + (ahead >> run.halved_x))
     if kind == FORWARD:
         store(run.out + here, y if function < 0 else activate(function, y, run.p, run.q))
         return y
-    fetch(run.dy + ahead)
-    dy = load(run.dy + here)
+    fetch(run.dy + (ahead >> run.halved_dy))
+    dy = load(run.out + here) if kind == SUMS else load_kept(run.dy, here, run.halved_dy)
     if function >= 0:
         dy = differentiate(function, y, dy, run.p, run.q)
     if kind == BACKWARD:
         store(run.out + here, (less_means(c, x, dy) if run.from_batch else dy) * c.scale)
+    elif run.halved_dy:
+        fetch(run.out + ahead)
+        dy = keep(run.dy, here, dy)
     return dy
 
 

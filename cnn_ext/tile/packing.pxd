@@ -1,4 +1,4 @@
-from cnn_ext.engine cimport Index, Job, Op
+from cnn_ext.engine cimport Index, Job, Op, Span
 from cnn_ext.vectors.simd cimport real
 
 
@@ -9,9 +9,15 @@ cdef class PackWeights(Op):
     cdef real[::1] target
     cdef Index groups, outputs, depth, columns
     cdef Index rows  # of one tap, once packed
-    cdef bint transposed, scaled, bfloat16
+    cdef Index band  # the rows of a panel that are packed at once
+    cdef Index panel_size, size  # of those, and of everything
+    cdef Index room  # for the temporaries of `pack`
+    cdef bint transposed, scaled, bfloat16, on_demand
     cdef readonly object packed
 
-    cdef Index packed_reals(self) except -1
+    cdef void measure(self)
     cdef void run(self, const Job* job) noexcept nogil
-    cdef void copy_tap(self, Index panel, Index tap, real* target) noexcept nogil
+    cdef Span next_columns(self, Span last, Span columns) noexcept nogil
+    cdef const real* panel(self, Index index, Index row, real* room) noexcept nogil
+    cdef void pack(self, Index panel, Index row, real* target, real* room) noexcept nogil
+    cdef void copy_tap(self, Index panel, Index tap, Span channels, real* target) noexcept nogil

@@ -1,7 +1,7 @@
 # Weights, laid out as the B of a Product (see tile.pxd).
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.tile.product cimport packed_size, panel_step
+from cnn_ext.tile.product cimport panel_step
 from cnn_ext.tile.tile cimport PANEL
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.copying cimport Grid, grid, move
@@ -12,7 +12,8 @@ cdef class PackWeights(Op):
     """Lays the chosen taps out as the B of a Product: [group][panel][tap][channel][column].
 
     `transposed` swaps in and out channels, for dx. `scale` folds a batch norm in. In `bfloat16`,
-    neighbouring channels are paired.
+    neighbouring channels are paired. Without `allocate`, it is not run: the convolution has each
+    panel packed on demand, into memory that is still in cache from the last one.
     """
 
     def __init__(self, const real[:, :, ::1] weight, Index outputs, Index groups,
@@ -23,40 +24,57 @@ cdef class PackWeights(Op):
         self.groups, self.outputs, self.transposed = groups, outputs // groups, transposed
         self.depth = self.outputs if transposed else weight.shape[1]
         self.columns = weight.shape[1] if transposed else self.outputs
-        self.rows = ceil_div(self.depth, 1 + bfloat16)
-        self.target = self.packed = allocate(self.packed_reals() + PANEL)
-        self.whole, self.cost = True, 0.5 * self.target.shape[0]
-        self.max_parts = groups * ceil_div(self.columns, PANEL)
+        self.rows = self.band = ceil_div(self.depth, 1 + bfloat16)
+        self.on_demand = allocate is None
+        self.measure()
+        self.whole, self.max_parts = True, groups * ceil_div(self.columns, PANEL)
+        self.size = self.max_parts * self.panel_size * ceil_div(self.rows, self.band)
+        self.scratch, self.cost = Tensor(1, self.room), 0.5 * self.size
+        if not self.on_demand:
+            self.target = self.packed = allocate(self.size + PANEL)
 
-    cdef Index packed_reals(self) except -1:
-        if self.bfloat16:
-            self.scratch = Tensor(1, self.depth * panel_step(self.columns))
-        return self.groups * packed_size(self.taps.shape[0] * self.rows, self.columns)
+    cdef void measure(self):
+        self.panel_size = self.taps.shape[0] * self.rows * panel_step(self.columns)
+        self.room = self.bfloat16 * self.depth * panel_step(self.columns)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Index taps = self.taps.shape[0], step = panel_step(self.columns), i, k
-        cdef Span mine = share(self.max_parts * taps, job.part, job.parts)
-        cdef real* target
-        cdef real* plain
-        for i in range(mine.start, mine.stop):
-            target = &self.target[i * self.rows * step]
-            plain = at(self.scratch, job) if self.bfloat16 else target
-            self.copy_tap(i // taps, i % taps, plain)
-            for k in range(self.rows if self.bfloat16 else 0):
-                pair_rows(plain + 2 * k * step, plain + (2 * k + 1) * step, target + k * step, step,
-                          step if 2 * k + 1 < self.depth else 0)
+        cdef Span mine = share(self.max_parts, job.part, job.parts)
+        cdef Index panel
+        for panel in range(mine.start, mine.stop):
+            self.pack(panel, 0, &self.target[panel * self.panel_size], at(self.scratch, job))
 
-    cdef void copy_tap(self, Index panel, Index tap, real* target) noexcept nogil:
+    cdef Span next_columns(self, Span last, Span columns) noexcept nogil:
+        """Those of `columns` after `last` that one call of `panel` gives."""
+        return Span(last.stop, min(last.stop + PANEL, columns.stop) if self.on_demand
+                    else columns.stop)
+
+    cdef const real* panel(self, Index index, Index row, real* room) noexcept nogil:
+        """Its band from `row` on. On demand, `room` must hold that and the temporaries."""
+        if not self.on_demand:
+            return &self.target[index * self.panel_size]
+        self.pack(index, row, room, room + self.panel_size)
+        return room
+
+    cdef void pack(self, Index panel, Index row, real* target, real* room) noexcept nogil:
+        cdef Index step = panel_step(self.columns), tap, k
+        for tap in range(self.taps.shape[0]):
+            self.copy_tap(panel, tap, Span(0, self.depth), room if self.bfloat16 else target)
+            for k in range(self.rows if self.bfloat16 else 0):
+                pair_rows(room + 2 * k * step, room + (2 * k + 1) * step, target + k * step, step,
+                          step if 2 * k + 1 < self.depth else 0)
+            target += self.rows * step
+
+    cdef void copy_tap(self, Index panel, Index tap, Span channels, real* target) noexcept nogil:
         cdef Index panels = ceil_div(self.columns, PANEL), pitch = self.weight.shape[2]
         cdef Index output = panel // panels * self.outputs, column = panel % panels * PANEL
         cdef Index width = min(self.columns - column, <Index>PANEL), step = panel_step(self.columns)
-        cdef Index k, n
+        cdef Index first = channels.start, depth = channels.stop - first, k, n
         cdef Grid source
         if self.transposed:
-            source = grid(&self.weight[self.taps[tap], column, output], 1, pitch)
+            source = grid(&self.weight[self.taps[tap], column, output + first], 1, pitch)
         else:
-            source = grid(&self.weight[self.taps[tap], 0, output + column], pitch, 1)
-        move(source, grid(target, step, 1), self.depth, width)
-        for k in range(self.depth if self.scaled else 0):
+            source = grid(&self.weight[self.taps[tap], first, output + column], pitch, 1)
+        move(source, grid(target, step, 1), depth, width)
+        for k in range(depth if self.scaled else 0):
             for n in range(width):
                 target[k * step + n] *= self.scale[output + column + n]

@@ -34,6 +34,11 @@ PRIMITIVE void store_pairs(real *to, vec values) {
     __asm__("vcvtneps2bf16 %1, %0" : "=x"(pairs) : "v"(values));
     *(loose_narrow *)to = pairs;
 }
+
+/* The vector that store_pairs stored. */
+PRIMITIVE vec load_pairs(const real *from) {
+    return (vec)((words)_mm512_cvtepu16_epi32((__m256i)*(const loose_narrow *)from) << 16);
+}
 #else
 enum { PAIRS_ARE_EMULATED = 1 };
 #define pairs_are_native() 0
@@ -61,6 +66,12 @@ PRIMITIVE vec pair_up(vec first, vec second) {
 PRIMITIVE void store_pairs(real *to, vec values) {
     vec pairs = pair_up(values, interleave(values, values, 1, 1));
     for (int i = 0; i < LANES / 2; i++) to[i] = pairs[2 * i];
+}
+
+PRIMITIVE vec load_pairs(const real *from) {
+    halves pairs = (halves)load(from), values;
+    for (int i = 0; i < LANES; i++) values[i] = pairs[i / 2] >> i % 2 * HALF_BITS << HALF_BITS;
+    return (vec)values;
 }
 #endif
 

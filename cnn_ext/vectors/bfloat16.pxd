@@ -13,6 +13,7 @@ cdef extern from "cnn_ext/vectors/bfloat16.h" nogil:
     vec dot_pairs_into(vec a, vec b, vec total)
     vec pair_up(vec first, vec second)
     void store_pairs(real* target, vec values)
+    vec load_pairs(const real* source)
 
 
 cdef inline void pair_rows(const real* first, const real* second, real* target, Index length,

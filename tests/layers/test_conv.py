@@ -104,6 +104,7 @@ def test_a_special_value_stays_within_its_tiles(kernel_set, value, place, channe
         ((130, 130, 3, 1, 1), (3, 130, 2, 2)),  # more weights than pixels
         ((70, 200, 3, 1, 1), (1, 70, 12, 12)),  # Winograd, shared out by columns
         ((17, 17, 3, 1, 1), (2, 17, 50, 49)),  # Winograd, with many blocks of tiles
+        ((70, 150, 3, 1, 1), (1, 70, 44, 45)),  # and many bands of channels for dweight
         ((4, 4, 2, 5, 6), (2, 4, 3, 3)),  # windows of padding alone, and inputs never read
         ((9, 9, 3, 1, 20, 20, 9), (2, 9, 5, 5)),  # a dilation wider than the image
     ],

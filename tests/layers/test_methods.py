@@ -7,7 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import porting, reference
-from support.checks import SPLITS, assert_all_close, assert_same_bits, passes, split
+from support.checks import (
+    SPLITS,
+    assert_all_close,
+    assert_same_bits,
+    passes,
+    skip_if_missing,
+    split,
+)
 from support.table import cases, make_case, two
 
 import cnn
@@ -22,11 +29,6 @@ def methods_used(model, x):
     model = cnn.Sequential(cnn.BatchNorm2d(x.shape[1]), model, cnn.Flatten())
     rows = cnn.profile(model, x, np.zeros(len(x), int), seconds=0).rows
     return {row.operation.partition("Conv2d ")[2] for row in rows if row.operation.endswith(")")}
-
-
-def skip_if_missing(method):
-    if METHODS[method].bfloat16 and runtime.kernels_for().bfloat16_support() == "missing":
-        pytest.skip("this CPU has AVX-512 without bfloat16")
 
 
 @st.composite
@@ -183,41 +185,25 @@ def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
 
 
-@pytest.mark.parametrize("rectified", [False, True])
+@pytest.mark.kernels
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("method", [name for name in METHODS if name[:4] in ("dire", "Wino")])
 @pytest.mark.parametrize(
-    ("method", "bound"), [("direct, bfloat16", 3e-3), ("Winograd 4×4, bfloat16", 5e-3)]
-)
-def test_bfloat16_stays_within_its_stated_error(kernel_set, method, bound, rectified):
-    """Root mean square, against float64. The lower bound shows that the operands were rounded."""
-    skip_if_missing(method)
-    layer, x, dy = make_case(cnn.Conv2d(64, 64, 3, padding=1, bias=False), (2, 64, 14, 14))
-    x = np.maximum(x, 0) if rectified else x
-    with forcing(method):
-        actual = passes(layer, x, dy)
-    for key, expected in reference.passes(layer, x, dy).items():
-        assert 1e-3 < np.linalg.norm(actual[key] - expected) / np.linalg.norm(expected) < bound, key
-
-
-@pytest.mark.parametrize(
-    ("precision", "support", "used"),
+    "layers",
     [
-        ("float32", "faster", False),
-        ("auto", "faster", True),
-        ("auto", "native", False),
-        ("bfloat16", "native", True),
-        ("bfloat16", "emulated", False),
-        ("bfloat16", "missing", False),
+        lambda: [cnn.Conv2d(208, 224, 3, padding=1)],
+        lambda: [cnn.Conv2d(208, 200, 3, 2)],
+        lambda: [cnn.Conv2d(208, 200, 3, bias=False), cnn.MaxPool2d(2)],
     ],
 )
-def test_a_precision_takes_bfloat16_only_where_the_cpu_has_it(
-    monkeypatch, precision, support, used
-):
-    skip_if_missing("direct, bfloat16")
-    monkeypatch.setattr(runtime.kernels_for(), "bfloat16_support", lambda: support)
-    model = cnn.Sequential(cnn.Conv2d(128, 128, 1))
-    model.precision = precision
-    rows = cnn.profile(model, np.ones((1, 128, 8, 8), np.float32), seconds=0).rows
-    assert any("bfloat16" in row.operation for row in rows) == used
+def test_a_small_batch_packs_wide_weights_on_demand(kernel_set, method, layers, threads):
+    model, x, dy = make_case(cnn.Sequential(*layers()), (2, 208, 7, 6))
+    _, x, dy = in_small_integers(model[0], x, dy)
+    if len(model) > 1 and "6×6" in method:  # its rounding would break ties at random
+        x = x + np.random.default_rng(0).random(x.shape, np.float32)
+    with forcing(method), split("as shipped", threads):
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
+        assert "pack" not in str(cnn.profile(model, x, dy, loss=cnn.MSELoss(), seconds=0))
 
 
 def test_plans_of_different_sizes_share_their_packed_weights(monkeypatch):

@@ -11,6 +11,8 @@ import pytest
 from hypothesis import strategies as st
 
 import cnn
+from cnn.core import runtime
+from cnn.lower.conv.methods import METHODS
 from cnn.plan import builder, schedule
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +42,11 @@ def split(name="as shipped", threads=1):
             yield
         finally:
             cnn.set_num_threads(before)
+
+
+def skip_if_missing(method):
+    if METHODS[method].bfloat16 and runtime.kernels_for().bfloat16_support() == "missing":
+        pytest.skip("this CPU has AVX-512 without bfloat16")
 
 
 def assert_close(actual, expected, tolerance=1e-5, floor=0.0, what=""):

@@ -65,11 +65,12 @@ def _product(cpu: Cpu, rows: float, depth: float, columns: int, bfloat16: bool =
     }
 
 
-def _weights(p: Pass, cpu: Cpu, vectors: float) -> Work:
-    """A batch reads them once and, in training, packs or sums them too."""
-    far = vectors * cpu.lanes * 4 > CACHED_BYTES
-    each = vectors / p.source.count
-    return {"packed weight": each * p.training, "weight from afar": each * far}
+def _weights(p: Pass, cpu: Cpu, vectors: float, stored: float = 0) -> Work:
+    """A batch reads them once and, in training, packs or sums them too. Fewer may be `stored`."""
+    stored = stored or vectors
+    far = stored * (stored * cpu.lanes * 4 > CACHED_BYTES)
+    count = p.source.count
+    return {"packed weight": vectors * p.training / count, "weight from afar": far / count}
 
 
 def _unpooling(p: Pass, cpu: Cpu) -> Work:
@@ -107,14 +108,14 @@ def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
     points = math.prod(len(walk.tile_starts(side)) * patch for walk in walks)
     inputs, outputs = points * source.pitch / cpu.lanes, points * target.pitch / cpu.lanes
     product = _product(cpu, points, source.channels, target.pitch, bfloat16)
-    if p.direction == "dweight":  # each block of weights transforms its own channels
-        inputs *= _ceil(target.pitch, 64)
-        outputs *= _ceil(source.pitch, 32 if patch == 6 else 64)
+    if p.direction == "dweight":
         product["paired input"] = bfloat16 * (inputs + outputs) / 2
         product["tile result"] = points * source.channels * target.pitch / cpu.lanes / 48
     transforms = {f"{patch}×{patch} input point": inputs, f"{patch}×{patch} output point": outputs}
     packed = patch**2 * source.channels * target.pitch / cpu.lanes / (1 + bfloat16)
-    return _total(product, transforms, _weights(p, cpu, packed), _unpooling(p, cpu))
+    in_cache = p.direction == "dweight" or p.packs_on_demand(cpu, patch)
+    weights = _weights(p, cpu, packed, in_cache * p.conv.weight.size / cpu.lanes)
+    return _total(product, transforms, weights, _unpooling(p, cpu))
 
 
 def strips(p: Pass, cpu: Cpu) -> Work:

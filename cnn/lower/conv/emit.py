@@ -3,16 +3,18 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.lower.conv.geometry import Walk
-from cnn.lower.conv.passes import Pass, Scale
+from cnn.lower.conv.passes import Cpu, Pass, Scale
 from cnn.plan.builder import Plan
 from cnn_ext.engine import Op
+
+T = TypeVar("T")
 
 
 def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
@@ -22,8 +24,8 @@ def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
         _add_sums(plan, p, sums, what)
         return
     for down, across in _walks(p):
-        packed = _pack(plan, p, down, across, bfloat16=bfloat16)
-        op = kernels.Correlate(*p.dense, down, across, groups, packed, _epilogue(plan, p), bfloat16)
+        weights = _pack(plan, p, down, across, 0, bfloat16, p.packs_on_demand(Cpu.of(plan)))
+        op = kernels.Correlate(*p.dense, down, across, groups, weights, _epilogue(plan, p))
         plan.add(op, what, _flops(p, down, across))
 
 
@@ -34,8 +36,8 @@ def winograd(plan: Plan, p: Pass, what: str, patch: int, bfloat16: bool = False)
         _add_sums(plan, p, sums, what)
         return
     (walks,) = _walks(p)
-    packed, given = _pack(plan, p, *walks, patch, bfloat16), (*p.dense, *walks)
-    op = kernels.WinogradCorrelate(*given, patch, bfloat16, packed, p.epilogue, zeros)
+    weights = _pack(plan, p, *walks, patch, bfloat16, p.packs_on_demand(Cpu.of(plan), patch))
+    op = kernels.WinogradCorrelate(*p.dense, *walks, patch, weights, p.epilogue, zeros)
     plan.add(op, what, p.conv.flops)
 
 
@@ -57,7 +59,7 @@ def samples(plan: Plan, p: Pass, what: str) -> None:
         argmax = p.conv.pool.winners if p.conv.pool else None
         _add_sums(plan, p, kernels.SampleWeightGradient(p.source, p.target, *walks, argmax), what)
         return
-    packed, clipped = _pack(plan, p, *walks), p.direction == "dx"
+    packed, clipped = _pack(plan, p, *walks).packed, p.direction == "dx"
     op = kernels.SampleCorrelate(*p.dense, *walks, packed, _epilogue(plan, p), clipped)
     plan.add(op, what, p.conv.flops)
 
@@ -142,27 +144,33 @@ def _add_sums(plan: Plan, p: Pass, op: Op, what: str, adder: Any = None) -> None
 
 
 def _shared(
-    plan: Plan, key: Any, weight: Parameter, scale: Scale | None, make: Callable[[], Array]
-) -> Array:
+    plan: Plan, key: Any, weight: Parameter, scale: Scale | None, make: Callable[[], T]
+) -> T:
     return plan.shared(
         (key, scale and scale.eps), (weight, *(scale.sources if scale else ())), make
     )
 
 
 def _pack(
-    plan: Plan, p: Pass, down: Walk, across: Walk, patch: int = 0, bfloat16: bool = False
-) -> Array:
+    plan: Plan,
+    p: Pass,
+    down: Walk,
+    across: Walk,
+    patch: int = 0,
+    bfloat16: bool = False,
+    on_demand: bool = False,
+) -> Any:
     """The weights as the tile reads them; with a `patch`, after Winograd's transform."""
     conv, taps, transposed = p.conv, _taps(p, down, across), p.direction == "dx"
-    scale = p.scale.values if p.scale else None
-    given = conv.by_tap, conv.y.channels, conv.groups, taps, transposed, scale, plan.zeros, bfloat16
+    scale, allocate = p.scale.values if p.scale else None, None if on_demand else plan.zeros
+    given = conv.by_tap, conv.y.channels, conv.groups, taps, transposed, scale, allocate, bfloat16
 
-    def make() -> Array:
+    def make() -> Any:
         kernels = plan.kernels
         op = kernels.WinogradWeights(patch, *given) if patch else kernels.PackWeights(*given)
-        plan.add_setup(op, "pack", packing=True)
-        packed: Array = op.packed
-        return packed
+        if not on_demand:
+            plan.add_setup(op, "pack", packing=True)
+        return op
 
     key = patch, bfloat16, conv.groups, transposed, taps.tobytes()
     return _shared(plan, key, conv.weight, p.scale, make)

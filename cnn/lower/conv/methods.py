@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
-from cnn.core import runtime
 from cnn.lower.conv import costs, emit
 from cnn.lower.conv.passes import Cpu, Pass
 from cnn.plan.builder import Plan
@@ -106,8 +105,6 @@ METHODS = {
     "patches": Method(_patches_apply, costs.patches, emit.patches),
     "argmax": Method(_argmax_applies, costs.argmax, emit.argmax),
 }
-# The kinds of bfloat16 support that each precision makes use of. Emulation is slower than float32.
-USES = {"float32": (), "auto": ("faster",), "bfloat16": ("faster", "native")}
 
 _forced: ContextVar[str | None] = ContextVar("forced", default=None)
 
@@ -122,21 +119,15 @@ def forcing(name: str) -> Iterator[None]:
         _forced.reset(token)
 
 
-def precision_used(precision: str) -> str:
-    """What `precision` comes to on this CPU."""
-    return "bfloat16" if runtime.kernels_for().bfloat16_support() in USES[precision] else "float32"
-
-
-def choose(p: Pass, cpu: Cpu, precision: str) -> str:
+def choose(p: Pass, cpu: Cpu, bfloat16: bool) -> str:
     names = [name for name, method in METHODS.items() if method.applies(p, cpu)]
     if forced := _forced.get():
         runs = forced in names and not (METHODS[forced].bfloat16 and cpu.bfloat16 == "missing")
         return forced if runs else names[0]
-    exact = cpu.bfloat16 not in USES[precision]
-    allowed = (name for name in names if not (exact and METHODS[name].bfloat16))
+    allowed = (name for name in names if bfloat16 or not METHODS[name].bfloat16)
     return min(allowed, key=lambda name: costs.cycles(METHODS[name].work(p, cpu)))
 
 
 def add_pass(plan: Plan, p: Pass, what: str) -> None:
-    name = choose(p, Cpu.of(plan), plan.precision)
+    name = choose(p, Cpu.of(plan), plan.bfloat16)
     METHODS[name].emit(plan, p, f"{what} ({name})".strip())

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from cnn.core import runtime
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.lower.conv.geometry import Axis
@@ -11,6 +12,8 @@ from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
 
 Direction = Literal["y", "dx", "dweight"]
+ONE_BLOCK, ONE_BLOCK_TILES = 400, 56  # the first is in pixels
+FEW_WEIGHTS = 32768  # these stay in cache once they are packed
 
 
 class Cpu(NamedTuple):
@@ -81,6 +84,14 @@ class Pass:
     def sides(self) -> tuple[Value, Value]:
         """The sizes of `source` and `target`, were there no pool."""
         return (self.conv.y, self.target) if self.direction == "dx" else (self.source, self.conv.y)
+
+    def packs_on_demand(self, cpu: Cpu, patch: int = 0) -> bool:
+        """Whether the batch is one block, so that each packed panel is used once and at once."""
+        conv, target = self.conv, self.sides[1]
+        side, most = (patch + 1 - conv.axes[0].kernel, ONE_BLOCK_TILES) if patch else (1, ONE_BLOCK)
+        few = target.count * math.prod(-(-axis.outputs // side) for axis in conv.axes) <= most
+        wide = conv.groups == 1 and target.pitch >= cpu.panel * runtime.max_threads
+        return self.training and few and wide and conv.weight.size > FEW_WEIGHTS
 
     @property
     def dense(self) -> tuple[Value, Value]:
