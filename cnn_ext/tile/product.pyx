@@ -105,7 +105,6 @@ cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil
             p.b, p.b_step = gathered, width * LANES
         done += p.depth
         last = done == product.depth
-        p.finish.bias = product.finish.bias if last else NULL
         p.finish.clamps = product.finish.clamps and last
         if p.far_b:
             p.wanted.start = product.wanted.start if last else product.b + done * product.b_step

@@ -1,11 +1,11 @@
 # The register tile behind every convolution, and the matrix product built from it.
 #
-#     C[m][n] = clamp(start + sum over k of A[m][k] * B[k][n] + bias[n] + addend[m][n])
+#     C[m][n] = clamp(start + sum over k of A[m][k] * B[k][n] + addend[m][n])
 #
 #     A[m][k]  a[a_rows[m] + a_steps[k]]. Two offset tables stand in for an im2col copy.
 #     B[k][n]  b[n // PANEL * b_panel + k * b_step + n % PANEL]
 #     C[m][n]  c[c_rows[m] + n]. The addend lies alike, and may be C.
-#     start    C itself with `accumulate`, which needs whole vectors of columns, else 0
+#     start    C itself with `accumulate`, which needs whole vectors of columns, else bias[n] or 0
 #
 # Nothing needs to be aligned. B and bias are read in whole vectors; C is written for exactly
 # `columns` columns. Each sum runs over k in order, so how rows and columns are cut into tiles, or
@@ -20,9 +20,9 @@
 
 from cnn_ext.engine cimport Index, Job, Span, ceil_div, share
 from cnn_ext.vectors.bfloat16 cimport dot_pairs_into
+from cnn_ext.vectors.maths cimport clamp
 from cnn_ext.vectors.simd cimport (
     LANES, TILE_VECTORS, claim, fence, fetch, load, opaque, real, splat, store, vec, vfma_into,
-    vmax, vmin,
 )
 
 
@@ -67,15 +67,11 @@ cdef struct Form:
     bint in_runs, bfloat16
 
 
-cdef inline vec clamped(const Finish* finish, vec value) noexcept nogil:
-    return vmin(splat(finish.high), vmax(splat(finish.low), value))  # keeps NaN
-
-
 cdef inline vec finished(const Finish* finish, vec value, Index offset) noexcept nogil:
     """For a sum that has its bias already."""
     if finish.addend:
         value = value + load(finish.addend + offset)
-    return clamped(finish, value) if finish.clamps else value
+    return clamp(value, splat(finish.low), splat(finish.high)) if finish.clamps else value
 
 
 cdef inline void advance_tile(vec[4]* sums, const real** rows, Index step, const real* b_row,
@@ -142,6 +138,8 @@ cdef inline void sum_runs(const Product* p, const Index* a_rows, vec[4]* sums, c
 cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows,
                       const real* ahead, Form form) noexcept nogil:
     cdef vec sums[TALLEST][4]
+    cdef vec start, low, high
+    cdef real* c
     cdef int m, n
     if p.far:
         for m in range(form.height):
@@ -154,29 +152,30 @@ cdef inline void tile(const Product* p, const Index* a_rows, const Index* c_rows
             for n in range(form.width):
                 sums[m][n] = load(p.c + c_rows[m] + n * LANES)
     else:
-        for m in range(form.height):
-            for n in range(form.width):
-                sums[m][n] = splat(0)
+        for n in range(form.width):
+            start = load(p.finish.bias + n * LANES) if p.finish.bias else splat(0)
+            for m in range(form.height):
+                sums[m][n] = start
     if form.in_runs:
         sum_runs(p, a_rows, sums, ahead, form)
     else:
         sum_steps(p, a_rows, sums, ahead, form)
     fence()  # C's addresses, if worked out before the loop, would spill from their registers
-    if p.finish.bias:
-        for n in range(form.width):
-            for m in range(form.height):
-                sums[m][n] = sums[m][n] + load(p.finish.bias + n * LANES)
     if p.finish.addend:
         for m in range(form.height):
             for n in range(form.width):
                 sums[m][n] = sums[m][n] + load(p.finish.addend + c_rows[m] + n * LANES)
     if p.finish.clamps:
+        low, high = splat(p.finish.low), splat(p.finish.high)
+        for m in range(form.height):
+            c = p.c + c_rows[m]
+            for n in range(form.width):
+                store(c + n * LANES, clamp(sums[m][n], low, high))
+                fence()  # so that the clamps and the stores overlap
+    else:
         for m in range(form.height):
             for n in range(form.width):
-                sums[m][n] = clamped(&p.finish, sums[m][n])
-    for m in range(form.height):
-        for n in range(form.width):
-            store(p.c + c_rows[m] + n * LANES, sums[m][n])
+                store(p.c + c_rows[m] + n * LANES, sums[m][n])
 
 
 cdef inline void tile_column(const Product* p, int width, bint in_runs,
