@@ -26,7 +26,7 @@ from cnn.training.profiling import fma_peak
 
 NARROW = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 WIDE = (32, 40, 48, 64, 96, 128, 160, 256, 384, 512)
-FLOPS = 4e6, 6e8  # of one pass over a batch
+FLOPS = 4e6, 2e9  # of one pass over a batch
 REPEATS = 4
 
 
@@ -47,7 +47,7 @@ def draw(rng: random.Random) -> tuple[cnn.Sequential, tuple[int, ...]]:
         inputs, outputs, groups = rng.choice(sizes), rng.choice(sizes), 1
         if family == "grouped":
             outputs, groups = inputs, max(inputs // rng.choice((1, 1, 4, 8, 16)), 1)
-        kernel = rng.choice((1, 3, 3, 3, 3, 5, 5, 7))
+        kernel = rng.choice((1, 3, 3, 3, 3, 4, 5, 5, 7))
         stride = 1 if family == "pooled" else rng.choice((1, 1, 1, 2))
         side, batch = round(6 * 12 ** rng.random()), rng.choice((1, 4, 16, 32, 64))
         flops = 2 * batch * (side / stride * kernel) ** 2 * inputs * outputs / groups

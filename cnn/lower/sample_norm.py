@@ -5,7 +5,7 @@ from functools import partial
 
 from cnn.core.arrays import Array
 from cnn.graph.node import Node
-from cnn.lower.broadcast import add_batch_sum, apply, expand, one_per_channel, reduce, shared
+from cnn.lower.broadcast import add_batch_sum, apply, expand, only_axis, reduce, shared
 from cnn.lower.rearrange import reshape
 from cnn.plan.builder import Plan, Value
 
@@ -44,9 +44,10 @@ def lower_group_norm(plan: Plan, node: Node, x: Value) -> Value:
 
     y = gamma r d + beta          dx = r (g - mean(g) - d r² mean(g d))
     """
-    f, groups = partial(apply, plan), node.arguments["groups"]
-    shape = one_per_channel(node)
-    channels = math.prod(shape)
+    if plan.planar:
+        return _group_norm_of_planes(plan, node, x)
+    f, groups, channels = partial(apply, plan), node.arguments["groups"], x.channels
+    shape = only_axis(node.shape, 0)
     gamma, beta = (
         shared(plan, row, row[:channels].reshape(shape))
         for row in _gamma_and_beta(plan, node, channels)
@@ -80,6 +81,23 @@ def lower_group_norm(plan: Plan, node: Node, x: Value) -> Value:
             shift = f("mul", mean(f("mul", dbeta, gamma)), minus_r)
             slope = f("mul", f("mul", mean(f("mul", dgamma, gamma)), r), minus_r)
             plan.send(x, f("fma", dy, scale, f("fma", f("sub", x, centre), slope, shift)))
+
+    plan.on_backward(y, add_backward)
+    return y
+
+
+def _group_norm_of_planes(plan: Plan, node: Node, x: Value) -> Value:
+    kernels, (gamma, beta) = plan.kernels, _gamma_and_beta(plan, node, x.height)
+    statistics, y = plan.value((2, node.arguments["groups"])), plan.value(x.shape, True)
+    plan.add(kernels.GroupNormForward(x, statistics, y, gamma, beta, node.arguments["eps"]))
+
+    def add_backward(dy: Value) -> None:
+        dx = plan.value(x.shape)
+        dgamma, dbeta = (Value(plan.batch, (x.height,), plan.lanes, False) for _ in range(2))
+        plan.add(kernels.GroupNormBackward(x, statistics, dy, dx, dgamma, dbeta, gamma), "dx")
+        plan.send(x, dx)
+        for name in _learning(plan, node):
+            add_batch_sum(plan, node, name, dgamma if name == "weight" else dbeta)
 
     plan.on_backward(y, add_backward)
     return y

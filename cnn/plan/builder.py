@@ -39,7 +39,7 @@ class Plan:
         self.lanes: int = kernels.lanes
         self.bfloat16 = False  # whether operands of products, and what a batch norm keeps, may be
         self.padded = True  # whether channels are padded to whole vectors
-        self.planar = False  # whether a sample is (1, channels, pixels), for a lone batch norm
+        self.planar = False  # whether a sample is (1, channels, pixels), for a lone norm
         self.name = ""  # of the layer being added, for the profile
         self.learned: dict[Parameter, None] = {}  # those that get a gradient
         self.changed: list[Parameter] = []  # those that running the plan writes

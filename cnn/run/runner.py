@@ -120,7 +120,7 @@ class Runner:
             try:
                 session = idle.pop()
             except IndexError:
-                session = Inference(view.graph(graph, x), capacity)
+                session = Inference(view.graph(graph, x), capacity, view.planar)
                 self._packings = session.packings
         session.refresh()
         arrays = [*inputs, *map(view.of, results)]

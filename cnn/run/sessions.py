@@ -20,7 +20,7 @@ from cnn.plan import packing
 from cnn.plan.builder import Plan, Value
 from cnn.plan.precision import USES
 from cnn.plan.schedule import Step, power_of_two
-from cnn.run.views import empty_beside, is_channels_last, lone_node
+from cnn.run.views import empty_beside, lone_node, order_of
 from cnn_ext.engine import MAX_PORTS
 
 FEW_CHANNELS = 8  # a convolution splats its input's channels one by one, so these need no padding
@@ -90,8 +90,8 @@ class Inference:
     The program takes the inputs, and then arrays for the outputs.
     """
 
-    def __init__(self, graph: Graph, capacity: int) -> None:
-        plan, inputs, outputs = start_plan(graph, capacity)
+    def __init__(self, graph: Graph, capacity: int, planar: bool = False) -> None:
+        plan, inputs, outputs = start_plan(graph, capacity, planar=planar)
         for port, y in enumerate(outputs, len(inputs)):
             plan.write(y, port)
         self.setup, self.program = plan.compile(plan.setup, plan.take_steps())
@@ -141,7 +141,7 @@ class Training:
         self.programs = plan.compile(forward, plan.take_steps())
         self.input_shapes = [(batch, *shape) for shape in shapes]
         self.output_shapes = [(batch, *y.shape) for y in outputs]
-        self.dtype, self.bytes = dtype, plan.bytes
+        self.dtype, self.planar, self.bytes = dtype, planar, plan.bytes
         self.learned, self.changed = plan.learned, plan.changed
         self._weights = [parameter for parameter in graph.parameters() if parameter.learned]
         self._versions: list[int] = []
@@ -165,10 +165,9 @@ class Training:
         return results
 
     def _run(self, section: int, sources: Sequence[Array], shapes: list[Shape]) -> list[Array]:
-        # Channels-last in, channels-last out, as in PyTorch: neither needs transposing.
-        last, dtype = is_channels_last(sources[0]), self.dtype
+        order, dtype = order_of(sources[0], self.planar), self.dtype
         results = [
-            empty_beside(sources[0], shape, dtype, channels_last=last and len(shape) == 4)
+            empty_beside(sources[0], shape, dtype, order if len(shape) == 4 else ())
             for shape in shapes
         ]
         ports = [as_port(array, dtype) for array in (*sources, *results)]

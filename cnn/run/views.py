@@ -24,16 +24,24 @@ def is_channels_last(array: Array) -> bool:
     return array.ndim == 4 and array.strides[1] < array.strides[3]
 
 
+def order_of(x: Array, planar: bool) -> Shape:
+    """Channels-last in, channels-last out, as in PyTorch: neither needs transposing."""
+    if planar:
+        return (0, 1, 3, 2) if x.strides[2] < x.strides[3] else ()
+    return CHANNELS_LAST if is_channels_last(x) else ()
+
+
 def empty_beside(
-    x: Array, shape: Shape, dtype: np.dtype[Any] = FLOAT32, *, channels_last: bool = False
+    x: Array, shape: Shape, dtype: np.dtype[Any] = FLOAT32, order: Shape = ()
 ) -> Array:
-    """Room for a result. A large one starts on a cache line, half a page out of step with `x`:
-    a store that lies just ahead of the next load, modulo a page, stalls it.
+    """Room for a result, with its axes in memory in that `order`.
+
+    A large one starts on a cache line, half a page out of step with `x`: a store that lies just
+    ahead of the next load, modulo a page, stalls it.
     """
-    if channels_last:
-        return empty_beside(x, tuple(shape[a] for a in CHANNELS_LAST), dtype).transpose(
-            CHANNELS_FIRST
-        )
+    if order:
+        stored = empty_beside(x, tuple(shape[axis] for axis in order), dtype)
+        return stored.transpose([order.index(axis) for axis in range(len(order))])
     if (size := math.prod(shape)) < LARGE_RESULT:
         return np.empty(shape, dtype)
     memory = np.empty(size * dtype.itemsize + PAGE, np.uint8)
@@ -91,8 +99,8 @@ def _fullest_stack(samples: int, channels: int) -> int:
     return min(divisors, key=lambda count: math.ceil(count * channels / 8) / count)
 
 
-class ChannelsFirst(View):
-    """A view whose results lie as NCHW, and are rearranged if x was channels-last."""
+class Stack(View):
+    """Several samples as the channels of one, where their own would leave most lanes idle."""
 
     def __init__(self, x: Array) -> None:
         self.channels_last = x.shape[1] > 1 and is_channels_last(x)
@@ -100,21 +108,17 @@ class ChannelsFirst(View):
     def restore(self, result: Array, shape: Shape) -> Array:
         if not self.channels_last:
             return result.reshape(shape)
-        restored, planes = empty_beside(result, shape, channels_last=True), result.reshape(shape)
+        restored, planes = empty_beside(result, shape, order=CHANNELS_LAST), result.reshape(shape)
         for channel in range(shape[1]):  # in one assignment, the inner loop would be over these few
             restored[:, channel] = planes[:, channel]
         return restored
-
-
-class Stack(ChannelsFirst):
-    """Several samples as the channels of one, where their own would leave most lanes idle."""
 
     def of(self, array: Array) -> Array:
         stacked = _fullest_stack(*array.shape[:2])
         return array.reshape(len(array) // stacked, -1, *array.shape[2:])
 
 
-class Planes(ChannelsFirst):
+class Planes(View):
     """Each channel as a row of a grey image, which needs no change of layout."""
 
     planar = True
@@ -212,8 +216,7 @@ def _by_channel(graph: Graph, by_planes: bool) -> bool:
         )
         return by_planes and weights and math.prod(node.inputs[1].shape[1:]) == 1
     few = "softmax" in node.op and node.arguments["axis"] == 0 and node.shape[0] <= FULL_LANES
-    per_channel = node.op == "group_norm" or node.arguments.get("per") == "channel"
-    return not others and (few or (by_planes and per_channel))
+    return not others and (few or (by_planes and node.arguments.get("per") == "channel"))
 
 
 def lone_node(graph: Graph) -> Node | None:
@@ -243,6 +246,9 @@ def view_for(graph: Graph, x: Array) -> View:
     op = node.op if (node := lone_node(graph)) else ""
     if op in UNARY and x.ndim > 2 and x.flags.c_contiguous:
         return Rows()
+    by_planes = x.ndim > 2 and (x.strides[1] >= x.strides[-1] or x.shape[1] < FULL_LANES)
+    if op == "group_norm" and by_planes and math.prod(x.shape[2:]) >= FULL_LANES:
+        return Planes()
     if x.ndim in (3, 4) and (view := _lines_for(graph, x)):
         return view
     if not graph.training:
@@ -250,7 +256,7 @@ def view_for(graph: Graph, x: Array) -> View:
     if op in UNARY and is_channels_last(x):
         return ChannelsLastRows()
     if op == "batch_norm" and math.prod(x.shape[2:]) >= FULL_LANES:
-        return View() if is_channels_last(x) and x.shape[1] > 2 else Planes(x)
+        return View() if is_channels_last(x) and x.shape[1] > 2 else Planes()
     few = x.ndim > 2 and x.shape[1] <= (FEW_CHANNELS if x.flags.c_contiguous else 2)
     if op in POOLS and few and x[0, 0].size > 1:
         return Stack(x)

@@ -91,7 +91,7 @@ cdef class DepthwiseSweep(Op):
         self.scratch = Tensor(1, len(self.lines) * sizeof(Reading) // sizeof(real))
         self.max_parts = down.count * self.strips
         self.cost = (<double>source.count * down.count * across.count * source.pitch / LANES
-                     * (0.6 * len(down.taps) * wide * members + 2))
+                     * (0.8 * len(down.taps) * wide * members + 6))
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Index pitch = self.source.pitch, n, _, row, strip, column, left

@@ -37,7 +37,7 @@ cdef class Correlate(Filter):
     def __init__(self, Tensor source, Tensor target, down, across, Index groups,
                  PackWeights weights, Epilogue epilogue):
         super().__init__(source, target, down, across, groups, weights, epilogue)
-        self.panel_start = self.reserve(weights.on_demand * (weights.panel_size + weights.room))
+        self.panel_start = self.reserve(weights.on_demand * (weights.band_size + weights.room))
         if self.pooled:
             self.band = 2 * max(ceil_div(48, across.count), 1024 // (across.count * target.pitch))
             self.band_start = self.reserve(self.band * across.count * target.pitch)
@@ -58,7 +58,7 @@ cdef class Correlate(Filter):
         while some.stop < columns.stop:
             some = self.weights.next_columns(some, columns)
             p.a, p.columns = block.window, some.stop - some.start
-            p.b = self.weights.panel(some.start // PANEL, 0, room)
+            p.b = self.weights.ready(some.start // PANEL, 0, room)
             if self.pooled:
                 self.pool_bands(job, block, some, &p)
             else:

@@ -12,18 +12,24 @@ cdef struct Planes:
     real* data
     Index tile_step, plane
 
+# The positions along an axis, as in a Walk. Those of one tile are `spread` apart.
+cdef struct Positions:
+    Index count, step, first, stride, spread
+
 
 cdef class Tiled(Op):
     cdef Tensor source, target
-    cdef Index width, dilation, top, left  # the last two are padding
+    cdef Positions down, across
+    cdef const Index[:, ::1] origins  # the row and column that each piece of the kernel reads first
+    cdef const Index[:, ::1] used  # each piece's points that count, and then the number of points
     cdef const Index[::1] ys, xs  # the first output of each row and column of tiles
     cdef int side, patch  # of a tile, and of what it reads
     cdef bint bfloat16
     cdef Index points, tiles_across, tiles
     cdef const real[::1] zeros  # a row of them
 
-    cdef void transform_source(self, const Job* job, Span tiles, Span channels, Planes planes,
-                               bint paired) noexcept nogil
+    cdef void transform_source(self, const Job* job, Span tiles, Index piece, Span channels,
+                               Planes planes, bint paired) noexcept nogil
     cdef void transform_target(self, const Job* job, Span tiles, Span channels,
                                Planes planes) noexcept nogil
 
@@ -47,6 +53,6 @@ cdef inline void move_on(Tiled op, Place* place, Index tiles) noexcept nogil:
             place.row, place.sample = 0, place.sample + 1
 
 
-cdef inline Index reached(Tiled op, Index pixels) noexcept nogil:
-    """How many of so many pixels lie on a tile's grid, counting from its first."""
-    return pixels if op.dilation == 1 else ceil_div(pixels, op.dilation)
+cdef inline Index reached(const Positions* axis, Index start) noexcept nogil:
+    """How many positions lie on the grid of the tile at `start`, counting from its first."""
+    return axis.count - start if axis.spread == 1 else ceil_div(axis.count - start, axis.spread)

@@ -1,5 +1,7 @@
 # The transforms that go into Winograd's products: of images, tile by tile, and of weights.
 
+from libc.string cimport memset
+
 from cnn_ext.conv.transforms cimport RUN, transform
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.product cimport panel_step
@@ -12,66 +14,80 @@ cdef enum:
     BAND = 64  # rows of a panel whose points fit the level-2 cache
 
 
+cdef Positions positions_of(walk):
+    return Positions(walk.count, walk.step, walk.first, walk.stride, walk.spread)
+
+
 cdef class Tiled(Op):
     """Cuts the outputs into square tiles, each over a square of `source` whose side is `patch`.
 
-    The pixels of both are `dilation` apart. Only a patch of 4 is exact enough for `bfloat16`.
+    A kernel that is larger than 3×3, or strided, is a sum of 3×3 pieces. Each has patches of its
+    own, and their products add up. Only a patch of 4 is exact enough for `bfloat16`.
     """
 
     def __init__(self, Tensor source, Tensor target, down, across, int patch, bint bfloat16,
                  allocate):
         self.source, self.target, self.tensors = source, target, (source, target)
-        self.width, self.dilation = across.count, down.offsets[1] - down.offsets[0]
-        self.top, self.left = -down.offsets[0], -across.offsets[0]
-        self.patch, self.points, self.side = patch, patch * patch, patch + 1 - len(down.taps)
+        self.down, self.across = positions_of(down), positions_of(across)
+        self.patch, self.points, self.side = patch, patch * patch, patch - 2
+        pieces = [(y, x) for y in down.pieces() for x in across.pieces()]
+        self.origins = np.array([(y.offset, x.offset) for y, x in pieces], np.intp)
+        self.used = used = np.full((len(pieces), self.points + 1), self.points, np.intp)
+        for row, (y, x) in zip(used, pieces):
+            points = np.arange(self.points).reshape(patch, -1)[:y.points(patch), :x.points(patch)]
+            row[:points.size] = points.ravel()
         self.ys = np.array(down.tile_starts(self.side), np.intp)
         self.xs = np.array(across.tile_starts(self.side), np.intp)
         self.tiles_across, self.bfloat16 = len(self.xs), bfloat16
         self.tiles = len(self.ys) * self.tiles_across
         self.zeros = allocate(max(source.width * source.pitch, target.width * target.pitch))
         self.cost = <double>source.count * self.tiles * self.points / LANES * (
-            0.55 * source.channels * target.pitch + 3 * (source.pitch + target.pitch))
+            len(self.origins) * source.pitch * (0.55 * target.pitch + 3) + 3 * target.pitch)
 
-    cdef void transform_source(self, const Job* job, Span tiles, Span channels, Planes planes,
-                               bint paired) noexcept nogil:
+    cdef void transform_source(self, const Job* job, Span tiles, Index piece, Span channels,
+                               Planes planes, bint paired) noexcept nogil:
         """Bᵀ d B"""
+        cdef const Index* origin = &self.origins[piece, 0]
         if self.patch == 6:
-            transform_tiles(self, self.source, 6, 6, job, tiles, channels, planes, False)
+            transform_tiles(self, origin, 6, 6, job, tiles, channels, planes, False)
         elif paired:
-            transform_tiles(self, self.source, 4, 4, job, tiles, channels, planes, True)
+            transform_tiles(self, origin, 4, 4, job, tiles, channels, planes, True)
         else:
-            transform_tiles(self, self.source, 4, 4, job, tiles, channels, planes, False)
+            transform_tiles(self, origin, 4, 4, job, tiles, channels, planes, False)
 
     cdef void transform_target(self, const Job* job, Span tiles, Span channels,
                                Planes planes) noexcept nogil:
         """A dy Aᵀ"""
         if self.patch == 4:
-            transform_tiles(self, self.target, 2, 4, job, tiles, channels, planes, False)
-        elif self.side == 4:
-            transform_tiles(self, self.target, 4, 6, job, tiles, channels, planes, False)
+            transform_tiles(self, NULL, 2, 4, job, tiles, channels, planes, False)
         else:
-            transform_tiles(self, self.target, 2, 6, job, tiles, channels, planes, False)
+            transform_tiles(self, NULL, 4, 6, job, tiles, channels, planes, False)
 
 
-cdef inline void transform_tiles(Tiled op, Tensor tensor, int size, int patch, const Job* job,
+cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int patch, const Job* job,
                                  Span tiles, Span channels, Planes planes,
                                  bint paired) noexcept nogil:
-    """The tiles themselves or, if `size` is that of a patch, their patches."""
+    """The target's tiles or, if `size` is that of a patch, the source's patches from `origin`."""
     cdef const real* rows[6]
     cdef Place place = place_of(op, tiles.start)
-    cdef Index top = op.top if size == patch else 0, left = op.left if size == patch else 0
-    cdef Index line = tensor.width * tensor.pitch, remaining = tiles.stop - tiles.start
+    cdef const real* image = at(op.target, job)
+    cdef Index height = op.target.height, width = op.target.width, pitch = op.target.pitch
+    cdef Index top = 0, left = 0, down = 1, across = 1, remaining = tiles.stop - tiles.start
     cdef Index run, x, y, v
     cdef int i
+    if size == patch:
+        image, top, left = at(op.source, job), origin[0], origin[1]
+        height, width, pitch = op.source.height, op.source.width, op.source.pitch
+        down, across = op.down.step, op.across.step
     while remaining:
         x = op.xs[place.column]
-        run = min(remaining, <Index>RUN, (reached(op, op.width - x) + op.side - 1) >> op.side // 2)
+        run = min(remaining, <Index>RUN, ceil_div(reached(&op.across, x), patch - 2))
         for i in range(size):
-            y, rows[i] = op.ys[place.row] - top + i * op.dilation, &op.zeros[0]
-            if 0 <= y < tensor.height:
-                rows[i] = at(tensor, job) + place.sample * tensor.size + y * line + channels.start
+            y, rows[i] = top + (op.ys[place.row] + i * op.down.spread) * down, &op.zeros[0]
+            if 0 <= y < height:
+                rows[i] = image + (place.sample * height + y) * width * pitch + channels.start
         for v in range((channels.stop - channels.start) // LANES):
-            transform(rows, x - left, op.dilation, tensor.width, tensor.pitch, size, op.side, patch,
+            transform(rows, left + x * across, op.across.spread * across, width, pitch, size, patch,
                       run, planes.data + (v * LANES >> paired), planes.tile_step, planes.plane,
                       paired)
             for i in range(size):
@@ -82,7 +98,10 @@ cdef inline void transform_tiles(Tiled op, Tensor tensor, int size, int patch, c
 
 
 cdef class WinogradWeights(PackWeights):
-    """G g Gᵀ, as [panel][point][channel][column]. `bfloat16` needs an even number of channels."""
+    """G g Gᵀ, as [panel][piece][point][channel][column]. `bfloat16` needs even channels.
+
+    Each piece has nine of the taps, of which -1 stands for a zero.
+    """
 
     cdef int patch
 
@@ -92,40 +111,50 @@ cdef class WinogradWeights(PackWeights):
 
     cdef void measure(self):
         cdef Index step = panel_step(self.columns)
-        if self.on_demand:
-            self.band = min(self.rows, <Index>BAND)
-        self.panel_size = self.patch * self.patch * plane_size(self.band * step)
-        self.room = self.taps.shape[0] * plane_size(step * self.band << self.bfloat16)
+        self.band = min(self.rows, <Index>BAND) if self.on_demand else self.rows
+        self.bands = self.taps.shape[0] // 9 * ceil_div(self.rows, self.band)
+        self.band_size = self.patch * self.patch * plane_size(self.band * step)
+        self.room = 9 * plane_size(BAND * step << self.bfloat16)
 
-    cdef void pack(self, Index panel, Index row, real* target, real* room) noexcept nogil:
-        cdef Index step = panel_step(self.columns), rows = min(self.band, self.rows - row)
-        cdef Index tap_step = self.room // self.taps.shape[0]
-        cdef Index plane = plane_size(self.band * step), tap, k, v
-        cdef Span channels = Span(row << self.bfloat16, row + rows << self.bfloat16)
-        cdef real* taps
-        for tap in range(self.taps.shape[0]):
-            self.copy_tap(panel, tap, channels, room + tap * tap_step)
+    cdef void pack(self, Index panel, Index band, real* target, real* room) noexcept nogil:
+        cdef Index step = panel_step(self.columns), each = ceil_div(self.rows, self.band)
+        cdef Index first = band // each * 9, row = band % each * self.band, rows, tap
+        cdef Index stop = min(row + self.band, self.rows), tap_step = self.room // 9
+        cdef Span channels
+        while row < stop:
+            rows = min(stop - row, <Index>BAND)
+            channels = Span(row << self.bfloat16, row + rows << self.bfloat16)
+            for tap in range(9):
+                if self.taps[first + tap] < 0:
+                    memset(room + tap * tap_step, 0, (rows * step << self.bfloat16) * sizeof(real))
+                else:
+                    self.copy_tap(panel, first + tap, channels, room + tap * tap_step)
+            self.transform_rows(room, rows, target)
+            row, target = row + rows, target + rows * step
+
+    cdef void transform_rows(self, const real* room, Index rows, real* target) noexcept nogil:
+        cdef Index step = panel_step(self.columns), tap_step = self.room // 9, k, v
+        cdef Index plane = plane_size(self.band * step)
+        cdef const real* taps
         for k in range(rows):
             for v in range(step // LANES):
                 taps = room + (k << self.bfloat16) * step + v * LANES
                 if self.bfloat16:
                     transform_pairs(taps, tap_step, step, target, plane)
                 elif self.patch == 4:
-                    transform_kernel(taps, tap_step, 3, 4, target, plane)
-                elif self.taps.shape[0] == 9:
-                    transform_kernel(taps, tap_step, 3, 6, target, plane)
+                    transform_kernel(taps, tap_step, 4, target, plane)
                 else:
-                    transform_kernel(taps, tap_step, 5, 6, target, plane)
+                    transform_kernel(taps, tap_step, 6, target, plane)
                 target += LANES
 
 
-cdef inline void transform_kernel(const real* taps, Index tap_step, int kernel, int patch,
-                                  real* planes, Index plane) noexcept nogil:
-    cdef const real* rows[5]
+cdef inline void transform_kernel(const real* taps, Index tap_step, int patch, real* planes,
+                                  Index plane) noexcept nogil:
+    cdef const real* rows[3]
     cdef int i
-    for i in range(kernel):
-        rows[i] = taps + i * kernel * tap_step
-    transform(rows, 0, 1, kernel, tap_step, kernel, 0, patch, 1, planes, 0, plane, False)
+    for i in range(3):
+        rows[i] = taps + 3 * i * tap_step
+    transform(rows, 0, 1, 3, tap_step, 3, patch, 1, planes, 0, plane, False)
 
 
 cdef inline void transform_pairs(const real* taps, Index tap_step, Index channel_step,
@@ -133,6 +162,6 @@ cdef inline void transform_pairs(const real* taps, Index tap_step, Index channel
     cdef real points[2][16 * LANES]
     cdef int i
     for i in range(2):
-        transform_kernel(taps + i * channel_step, tap_step, 3, 4, points[i], LANES)
+        transform_kernel(taps + i * channel_step, tap_step, 4, points[i], LANES)
     for i in range(16):
         store(planes + i * plane, pair_up(load(points[0] + i * LANES), load(points[1] + i * LANES)))

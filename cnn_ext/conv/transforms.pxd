@@ -1,6 +1,5 @@
-# Winograd's F(4×4, 3×3), F(2×2, 5×5) and F(2×2, 3×3): convolution at stride 1 with 1/4, 9/25 or
-# 4/9 of the multiplications. A tile of outputs needs a 6×6 patch d of inputs or, in the last, a
-# 4×4 one. With weights g,
+# Winograd's F(4×4, 3×3) and F(2×2, 3×3): convolution at stride 1 with 1/4 or 4/9 of the
+# multiplications. A tile of outputs needs a 6×6 or a 4×4 patch d of inputs. With weights g,
 #
 #     y = Aᵀ [ (G g Gᵀ) * (Bᵀ d B) ] A        dg = Gᵀ [ (Bᵀ d B) * (A dy Aᵀ) ] G
 #
@@ -114,20 +113,20 @@ cdef inline void from_points(const vec* m, vec* out, int step, int size, int pat
 
 
 cdef inline void transform(const real** rows, Index left, Index dilation, Index width, Index pitch,
-                           int size, int side, int patch, Index tiles, real* planes,
+                           int size, int patch, Index tiles, real* planes,
                            Index tile_step, Index plane, bint paired) noexcept nogil:
     """One vector of channels, for up to RUN tiles in a row, into a plane for each point.
 
-    Tile t covers `size` of the `rows`, from column left + t * side * dilation. Columns outside
-    `width` are zero. Neighbouring tiles share their common columns' transforms. Channels that are
-    `paired` in bfloat16 take half a vector.
+    Tile t covers `size` of the `rows`, from column left + t * (patch - 2) * dilation. Columns
+    outside `width` are zero. Neighbouring tiles share their common columns' transforms. Channels
+    that are `paired` in bfloat16 take half a vector.
     """
     cdef vec half[(4 * RUN + 2) * 6]
     cdef vec line[6]
     cdef vec points[6]
     cdef Index column, tile
     cdef real* target
-    cdef int i, j
+    cdef int side = patch - 2, i, j
     for column in range((tiles - 1) * side + size):
         if 0 <= left + column * dilation < width:
             for i in range(size):

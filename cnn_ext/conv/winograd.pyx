@@ -1,6 +1,7 @@
 # Convolution by Winograd's method: transform (see transforms.pxd), multiply, transform back.
 
 from libc.math cimport INFINITY
+from libc.string cimport memset
 
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport affordable_sums
@@ -15,8 +16,7 @@ from cnn_ext.tile.tile cimport (
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.max2x2 cimport knock_out, largest_of, unless_rectified
 from cnn_ext.vectors.simd cimport (
-    LANES, at, claim, less, load, magnitude, opaque, real, splat, store, sums_at, vec, vmax,
-    vselect,
+    LANES, at, claim, less, load, magnitude, real, splat, store, sums_at, vec, vmax, vselect,
 )
 
 cdef enum:
@@ -39,8 +39,9 @@ cdef class WinogradCorrelate(Tiled):
 
     cdef PackWeights weights
     cdef const Index[::1] channel_steps, source_rows, target_rows
-    cdef Index block, depth, source_step, target_step, source_plane, target_plane
+    cdef Index block, source_step, target_step, source_plane, target_plane
     cdef Index patches_start, panel_start  # in `scratch`, after the products
+    cdef Index piece_step  # between the patches of two pieces, if several panels will read them
     cdef Epilogue epilogue
     cdef bint bare  # the sums are stored as they are, as for dx
 
@@ -49,10 +50,9 @@ cdef class WinogradCorrelate(Tiled):
         super().__init__(source, target, down, across, patch, weights.bfloat16, allocate)
         self.weights, self.epilogue, self.bare = weights, epilogue or Epilogue(), epilogue is None
         self.tensors += self.epilogue.tensors
-        self.depth = source.channels >> self.bfloat16
         self.source_step, self.target_step = source.pitch >> self.bfloat16, target.pitch
         # Weights that come from afar should serve many tiles, and those packed on demand all.
-        fewest = 18 if weights.size <= NEAR_WEIGHTS else 66
+        pieces, fewest = len(self.origins), 18 if weights.size <= NEAR_WEIGHTS else 66
         fitting = BLOCK_REALS // (self.points * (self.source_step + target.pitch)) // 6 * 6
         self.block = min(max(fitting, fewest), 66, source.count * self.tiles)
         self.grain = ceil_div(16 if fewest == 18 else 32, self.tiles)
@@ -61,22 +61,25 @@ cdef class WinogradCorrelate(Tiled):
             self.target_step = PANEL
         self.source_plane = plane_size(self.block * self.source_step)
         self.target_plane = plane_size(self.block * self.target_step)
-        # The products overwrite patches that are used up, and so are still in cache.
-        self.patches_start = self.target_plane + (self.points - 1) * max(
-            self.target_plane - self.source_plane * (not weights.on_demand), 0)
-        self.panel_start = self.patches_start + self.points * self.source_plane
+        self.piece_step = weights.on_demand * self.points * self.source_plane
+        self.patches_start = self.points * self.target_plane
+        if pieces == 1 and not weights.on_demand:
+            # The products overwrite patches that are used up, and so are still in cache.
+            self.patches_start -= (self.points - 1) * min(self.target_plane, self.source_plane)
+        self.panel_start = (self.patches_start + (pieces - 1) * self.piece_step
+                            + self.points * self.source_plane)
         self.scratch = Tensor(
-            1, self.panel_start + weights.on_demand * (weights.panel_size + weights.room))
-        self.channel_steps = offsets(self.depth, 1)
+            1, self.panel_start + weights.on_demand * (weights.band_size + weights.room))
+        self.channel_steps = offsets(weights.rows, 1)
         self.source_rows = offsets(self.block, self.source_step)
         self.target_rows = offsets(self.block, self.target_step)
         self.max_parts = max(self.tiles // 4, ceil_div(target.pitch, PANEL))
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine, columns, tiles, some
-        cdef Planes patches = Planes(at(self.scratch, job) + self.patches_start, self.source_step,
-                                     self.source_plane)
-        cdef Index count = job.count * self.tiles, blocks, block
+        cdef real* products = at(self.scratch, job)
+        cdef Planes patches = Planes(NULL, self.source_step, self.source_plane)
+        cdef Index count = job.count * self.tiles, blocks, block, piece
         share_product(count, self.target.pitch,
                       4 * count >= self.target.pitch and not self.weights.on_demand, job, &mine,
                       &columns)
@@ -85,37 +88,44 @@ cdef class WinogradCorrelate(Tiled):
             tiles, some = share(mine.stop - mine.start, block, blocks), Span(0, columns.start)
             tiles.start += mine.start
             tiles.stop += mine.start
-            self.transform_source(job, tiles, Span(0, self.source.pitch), patches, self.bfloat16)
             while some.stop < columns.stop:
                 some = self.weights.next_columns(some, columns)
-                self.finish_columns(job, tiles, some)
+                for piece in range(self.origins.shape[0]):
+                    patches.data = products + self.patches_start + piece * self.piece_step
+                    if some.start == columns.start:
+                        self.transform_source(job, tiles, piece, Span(0, self.source.pitch),
+                                              patches, self.bfloat16)
+                    self.add_piece(piece, patches.data, tiles.stop - tiles.start, some, products)
+                if self.patch == 4:
+                    restore_tiles(self, 2, 4, job, tiles, some, products - some.start)
+                else:
+                    restore_tiles(self, 4, 6, job, tiles, some, products - some.start)
 
-    cdef void finish_columns(self, const Job* job, Span tiles, Span columns) noexcept nogil:
-        cdef real* products = at(self.scratch, job)
+    cdef void add_piece(self, Index piece, const real* patches, Index tiles, Span columns,
+                        real* products) noexcept nogil:
         cdef Product p = empty_product()
-        cdef Index band = self.weights.band, row = 0, _
-        cdef Index plane = plane_size(band * panel_step(self.target.pitch))
-        p.a_rows, p.a_steps = &self.source_rows[0], &self.channel_steps[0]
+        cdef Index rows = self.weights.band, bands = ceil_div(self.weights.rows, rows), band, point
+        cdef Index plane = plane_size(rows * panel_step(self.target.pitch))
+        cdef const Index* used
+        cdef const real* weights
+        p.a_rows, p.c_rows, p.bfloat16 = &self.source_rows[0], &self.target_rows[0], self.bfloat16
         p.b_step, p.b_panel = panel_step(self.target.pitch), self.weights.panel_size
-        p.c_rows, p.bfloat16 = &self.target_rows[0], self.bfloat16
-        p.rows, p.columns = tiles.stop - tiles.start, columns.stop - columns.start
+        p.a_steps, p.rows, p.columns = &self.channel_steps[0], tiles, columns.stop - columns.start
         p.far_b = self.weights.size > NEAR_WEIGHTS and not self.weights.on_demand
-        while row < self.depth:
-            p.depth = min(band, self.depth - row)
-            p.accumulate, p.in_runs = row > 0, p.depth % RUN_STEPS == 0
-            p.a, p.c = products + self.patches_start + row, products
-            p.b = self.weights.panel(columns.start // PANEL, row, products + self.panel_start)
-            for _ in range(self.points):
-                p.wanted = Range(p.b + plane, plane if p.far_b else 0)
-                multiply(&p)
-                p.a, p.b, p.c = p.a + self.source_plane, p.b + plane, p.c + self.target_plane
-            row += band
-        if self.patch == 4:
-            restore_tiles(self, 2, 4, job, tiles, columns, products - columns.start)
-        elif self.side == 4:
-            restore_tiles(self, 4, 6, job, tiles, columns, products - columns.start)
-        else:
-            restore_tiles(self, 2, 6, job, tiles, columns, products - columns.start)
+        for band in range(bands):
+            weights = self.weights.ready(columns.start // PANEL, piece * bands + band,
+                                         products + self.panel_start)
+            p.depth, used = min(rows, self.weights.rows - band * rows), &self.used[piece, 0]
+            p.accumulate, p.in_runs = piece + band > 0, p.depth % RUN_STEPS == 0
+            for point in range(self.points):
+                p.c = products + point * self.target_plane
+                if point == used[0]:
+                    p.a = patches + point * self.source_plane + band * rows
+                    p.b, used = weights + point * plane, used + 1
+                    p.wanted = Range(weights + used[0] * plane, plane if p.far_b else 0)
+                    multiply(&p)
+                elif not p.accumulate:
+                    memset(p.c, 0, tiles * self.target_step * sizeof(real))
 
 
 cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const Job* job,
@@ -126,11 +136,14 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const 
     cdef vec half[4 * 6]
     cdef real* corner
     cdef Tile t
-    t.pitch, t.line = op.dilation * pitch, op.dilation * width * pitch
+    t.pitch = op.across.spread * op.across.stride * pitch
+    t.line = op.down.spread * op.down.stride * width * pitch
     for _ in range(tiles.start, tiles.stop):
-        y, x = op.ys[place.row] >> pooled, op.xs[place.column] >> pooled
-        corner = at(op.target, job) + place.sample * op.target.size + (y * width + x) * pitch
-        t.rows, t.columns = reached(op, op.target.height - y), reached(op, width - x)
+        y, x = op.ys[place.row], op.xs[place.column]
+        t.rows, t.columns = reached(&op.down, y) >> pooled, reached(&op.across, x) >> pooled
+        y, x = op.down.first + y * op.down.stride, op.across.first + x * op.across.stride
+        corner = (at(op.target, job) + place.sample * op.target.size
+                  + ((y >> pooled) * width + (x >> pooled)) * pitch)
         t.finish = finish_at(op.epilogue, op.target, corner + columns.start, 0, job)
         for v in range(columns.start // LANES, columns.stop // LANES):
             t.corner = corner + v * LANES
@@ -210,25 +223,28 @@ cdef class WinogradWeightGradient(Tiled):
     multiplied and restored by itself, so that its products stay in cache.
     """
 
-    cdef const Index[::1] channel_rows, tile_steps, product_rows
+    cdef const Index[::1] taps, channel_rows, tile_steps, product_rows
     cdef Index inputs, outputs  # channels of one band
     cdef Index block, source_plane, target_plane, product_plane, band_step
 
-    def __init__(self, Tensor x, Tensor dy, down, across, int patch, bint bfloat16, allocate):
+    def __init__(self, Tensor x, Tensor dy, down, across, int patch, const Index[::1] taps,
+                 bint bfloat16, allocate):
         super().__init__(x, dy, down, across, patch, bfloat16, allocate)
+        self.taps = taps  # as WinogradWeights takes them
         self.inputs, self.outputs = min(x.pitch, 32), min(dy.pitch, 64)
         self.block = min(GRADIENT_POINTS // self.points << bfloat16, x.count * self.tiles)
         self.source_plane = plane_size(self.block * self.inputs)
         self.target_plane = plane_size(self.block * self.outputs)
         self.product_plane = plane_size(self.inputs * self.outputs)
-        bands = ceil_div(x.channels, self.inputs)
+        bands = len(self.origins) * ceil_div(x.channels, self.inputs)
         self.band_step = self.source_plane * (dy.pitch > self.outputs)  # else each is used once
         self.scratch = Tensor(self.points, self.product_plane + self.target_plane
                               + self.source_plane + (bands - 1) * self.band_step)
         self.channel_rows = offsets(self.inputs, 1)
         self.tile_steps = offsets(self.block, self.inputs)
         self.product_rows = offsets(self.inputs, self.outputs)
-        self.sums = Tensor(0, dy.channels, len(down.taps) ** 2 * x.channels, 1, dy.pitch)
+        self.sums = Tensor(0, dy.channels, len(down.taps) * len(across.taps) * x.channels, 1,
+                           dy.pitch)
         sets = affordable_sums(self.sums.size, x.count * self.tiles,
                                64 if self.sums.size <= NEAR_SUMS else 192)
         self.grain = ceil_div(x.count, sets)
@@ -237,8 +253,8 @@ cdef class WinogradWeightGradient(Tiled):
 
     cdef void run(self, const Job* job) noexcept nogil:
         """Jobs share out the bands of x or of dy, whichever has more."""
-        cdef Index down = ceil_div(self.source.channels, self.inputs), blocks, block
-        cdef Index across = ceil_div(self.target.pitch, self.outputs)
+        cdef Index down = self.origins.shape[0] * ceil_div(self.source.channels, self.inputs)
+        cdef Index across = ceil_div(self.target.pitch, self.outputs), blocks, block
         cdef Span mine = share(job.count * self.tiles, job.part, job.parts), tiles
         blocks = ceil_div(mine.stop - mine.start, self.block)
         for block in range(blocks):
@@ -254,7 +270,8 @@ cdef class WinogradWeightGradient(Tiled):
         cdef Planes dy = Planes(products + self.points * self.product_plane, self.outputs,
                                 self.target_plane)
         cdef Planes x = Planes(NULL, self.inputs, self.source_plane)
-        cdef Index count = tiles.stop - tiles.start, i, j, point
+        cdef Index count = tiles.stop - tiles.start, i, j, k, piece, point
+        cdef Index each = ceil_div(self.source.channels, self.inputs)
         cdef Span inputs, outputs
         cdef Product p = empty_product()
         p.a_rows, p.a_steps = &self.channel_rows[0], &self.tile_steps[0]
@@ -263,53 +280,55 @@ cdef class WinogradWeightGradient(Tiled):
         for j in range(across.start, across.stop):
             outputs = Span(j * self.outputs, min((j + 1) * self.outputs, self.target.pitch))
             self.transform_target(job, tiles, outputs, dy)
+            for k in range(self.points if self.bfloat16 else 0):
+                pair_halves(dy.data + k * dy.plane, dy.tile_step, p.depth, count)
             for i in range(down.start, down.stop):
-                inputs = Span(i * self.inputs, min((i + 1) * self.inputs, self.source.pitch))
+                piece, inputs.start = i // each, i % each * self.inputs
+                inputs.stop = min(inputs.start + self.inputs, self.source.pitch)
                 x.data = dy.data + self.points * (dy.plane + (i - down.start) * self.band_step)
                 if j == across.start:
-                    self.transform_source(job, tiles, inputs, x, False)
+                    self.transform_source(job, tiles, piece, inputs, x, False)
                 p.rows = min(inputs.stop, self.source.channels) - inputs.start
                 p.columns = outputs.stop - outputs.start
-                for point in range(self.points):
+                for k in range(self.points):
+                    point = self.used[piece, k]
+                    if point == self.points:
+                        break
                     p.a, p.b = x.data + point * x.plane, dy.data + point * dy.plane
                     p.c = products + point * self.product_plane
                     if self.bfloat16 and j == across.start:
                         pair_halves(<real*>p.a, x.tile_step, p.depth, count)
-                    if self.bfloat16 and i == down.start:
-                        pair_halves(<real*>p.b, dy.tile_step, p.depth, count)
                     p.wanted = Range(p.a + x.plane, x.plane if j > across.start else 0)
                     multiply(&p)
                 if self.patch == 4:
-                    restore_weights(self, 3, 4, job, inputs.start, p.rows, outputs, fresh)
-                elif self.side == 4:
-                    restore_weights(self, 3, 6, job, inputs.start, p.rows, outputs, fresh)
+                    restore_weights(self, 4, job, piece, inputs.start, p.rows, outputs, fresh)
                 else:
-                    restore_weights(self, 5, 6, job, inputs.start, p.rows, outputs, fresh)
+                    restore_weights(self, 6, job, piece, inputs.start, p.rows, outputs, fresh)
 
 
 cdef inline void pair_halves(real* tiles, Index step, Index half, Index count) noexcept nogil:
     pair_rows(tiles, tiles + half * step, tiles, half * step, (count - half) * step)
 
 
-cdef inline void restore_weights(WinogradWeightGradient op, int kernel, int patch, const Job* job,
+cdef inline void restore_weights(WinogradWeightGradient op, int patch, const Job* job, Index piece,
                                  Index first, Index rows, Span outputs, bint fresh) noexcept nogil:
+    """The points that were not worked out only reach taps that the kernel does not have."""
     cdef const real* products = at(op.scratch, job)
+    cdef const Index* taps = &op.taps[9 * piece]
     cdef Index pitch = op.sums.pitch, tap_step = op.source.channels * pitch, row, v
     cdef real* sums
-    cdef vec half[5 * 6]
-    cdef vec dg[5]
+    cdef real* tap
+    cdef vec half[3 * 6]
+    cdef vec dg[3]
     cdef int i, j
     for row in range(rows):
         for v in range((outputs.stop - outputs.start) // LANES):
-            restore_rows(products + row * op.outputs + v * LANES, op.product_plane, kernel, patch,
-                         half)
-            for j in range(kernel):
-                restore_column(half, j, kernel, patch, dg)
-                sums = (sums_at(op.sums, job) + (first + row) * pitch + outputs.start + v * LANES
-                        + j * tap_step)
-                for i in range(kernel):
-                    claim(sums + 2 * pitch)
-                    if not fresh:
-                        dg[i] = dg[i] + load(sums)
-                    store(sums, dg[i])
-                    sums = opaque(sums + kernel * tap_step)
+            restore_rows(products + row * op.outputs + v * LANES, op.product_plane, 3, patch, half)
+            sums = sums_at(op.sums, job) + (first + row) * pitch + outputs.start + v * LANES
+            for j in range(3):
+                restore_column(half, j, 3, patch, dg)
+                for i in range(3):
+                    if taps[3 * i + j] >= 0:
+                        tap = sums + taps[3 * i + j] * tap_step
+                        claim(tap + 2 * pitch)
+                        store(tap, dg[i] if fresh else dg[i] + load(tap))

@@ -1,8 +1,9 @@
-# The formulas that norm.pyx and planes.pyx share.
+# The formulas that norm.pyx, planes.pyx and group_norm.pyx share.
 
-from cnn_ext.engine cimport Index
+from cnn_ext.engine cimport Index, Span, ceil_div, share
 from cnn_ext.vectors.simd cimport (
-    LANES, WIDE_LANES, fma_wide, load, load_widened, real, splat, splat_wide, vec, vfma, wide,
+    LANES, WIDE_LANES, fma_wide, lane, load, load_widened, real, splat, splat_wide, sum_each,
+    unshared, vec, vectors_in, vfma, wide,
 )
 
 cpdef enum:
@@ -10,6 +11,12 @@ cpdef enum:
 
 cdef enum:
     ORIGIN, DEVIATIONS, SQUARES, COUNT, MOMENT_ROWS
+
+cdef enum:
+    PLANE_RUN = 2048  # a longer sum in single precision would lose accuracy
+
+cdef struct Sums:
+    double plain, weighted
 
 cdef struct Moments:
     wide deviations, squares
@@ -57,3 +64,25 @@ cdef inline vec normalised(Channels c, vec x) noexcept nogil:
 cdef inline vec less_means(Channels c, vec x, vec dy) noexcept nogil:
     """dy - dbeta / m - xhat * dgamma / m"""
     return vfma(xhat(c, x), -c.mean_dy_xhat, dy - c.mean_dy)
+
+
+cdef inline Sums sums_of(const real* x, const real* dy, Index length, Channels c) noexcept nogil:
+    """Of dy and of dy * xhat or, without dy, of xhat and of its square."""
+    cdef Index runs = ceil_div(length, PLANE_RUN), size, last, i, v
+    cdef Sums sums = Sums(0, 0)
+    cdef Span run
+    cdef vec plain, weighted, standard, term
+    for i in range(runs):
+        run = share(length, i, runs)
+        size, last = run.stop - run.start, run.stop - LANES
+        standard = xhat(c, load(x + last))
+        term = load(dy + last) if dy else standard
+        plain = unshared(vectors_in(size) - 1, size, term)
+        weighted = unshared(vectors_in(size) - 1, size, term * standard)
+        for v in range(vectors_in(size) - 1):
+            standard = xhat(c, load(x + run.start + v * LANES))
+            term = load(dy + run.start + v * LANES) if dy else standard
+            plain, weighted = plain + term, vfma(term, standard, weighted)
+        term = sum_each(plain, weighted, plain, weighted)
+        sums.plain, sums.weighted = sums.plain + lane(term, 0), sums.weighted + lane(term, 1)
+    return sums

@@ -5,18 +5,15 @@
 
 from libc.string cimport memset
 
-from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.ops.norm cimport (
-    COUNT, DEVIATIONS, MOMENT_ROWS, ORIGIN, SQUARES, Channels, Moments, add_pixel, channels_of,
-    less_means, normalised, xhat,
+    COUNT, DEVIATIONS, MOMENT_ROWS, ORIGIN, SQUARES, Channels, Moments, Sums, add_pixel,
+    channels_of, less_means, normalised, sums_of,
 )
 from cnn_ext.vectors.simd cimport (
-    LANES, WIDE_LANES, at, load, real, splat_wide, store, store_wide, sum_lanes, sums_at, unshared,
-    vec, vector_start, vectors_in, wide,
+    LANES, WIDE_LANES, at, load, real, splat_wide, store, store_wide, sums_at, vec, vector_start,
+    vectors_in, wide,
 )
-
-cdef enum:
-    PLANE_RUN = 2048  # a longer sum in single precision would lose accuracy
 
 
 cdef class PlaneOp(Op):
@@ -36,16 +33,14 @@ cdef class PlaneOp(Op):
         self.max_parts = max(1, self.x.width // 256)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.x.width, job.part, job.parts), run
-        cdef Index runs = ceil_div(mine.stop - mine.start, PLANE_RUN), n, c, i
+        cdef Span mine = share(self.x.width, job.part, job.parts)
+        cdef Index n, c
         if job.fresh and self.sums is not None:
             memset(sums_at(self.sums, job), 0, self.sums.size * sizeof(real))
         for n in range(job.count):
             for c in range(self.x.height):
-                for i in range(runs):
-                    run = share(mine.stop - mine.start, i, runs)
-                    self.visit(job, c, n * self.x.size + c * self.x.width + mine.start + run.start,
-                               run.stop - run.start, job.fresh and n == i == 0)
+                self.visit(job, c, n * self.x.size + c * self.x.width + mine.start,
+                           mine.stop - mine.start, job.fresh and n == 0)
 
     cdef void visit(self, const Job* job, Index c, Index offset, Index length,
                     bint first) noexcept nogil:
@@ -119,18 +114,10 @@ cdef class PlaneGradientSums(PlaneOp):
 
     cdef void visit(self, const Job* job, Index c, Index offset, Index length,
                     bint first) noexcept nogil:
-        cdef const real* x = at(self.x, job) + offset
-        cdef const real* dy = at(self.second, job) + offset
-        cdef real* sums = sums_at(self.sums, job) + c
-        cdef Channels channel = self.column(c)
-        cdef Index last = length - LANES, whole = vectors_in(length) - 1, v
-        cdef vec dbeta = unshared(whole, length, load(dy + last))
-        cdef vec dgamma = unshared(whole, length, load(dy + last) * xhat(channel, load(x + last)))
-        for v in range(whole):
-            dbeta = dbeta + load(dy + v * LANES)
-            dgamma = dgamma + load(dy + v * LANES) * xhat(channel, load(x + v * LANES))
-        sums[0] += sum_lanes(dbeta)
-        sums[self.pitch] += sum_lanes(dgamma)
+        cdef Sums sums = sums_of(at(self.x, job) + offset, at(self.second, job) + offset, length,
+                                 self.column(c))
+        sums_at(self.sums, job)[c] += <real>sums.plain
+        sums_at(self.sums, job)[c + self.pitch] += <real>sums.weighted
 
 
 cdef class PlaneBackward(PlaneOp):

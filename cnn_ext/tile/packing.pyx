@@ -11,9 +11,9 @@ from cnn_ext.vectors.simd cimport at, real
 cdef class PackWeights(Op):
     """Lays the chosen taps out as the B of a Product: [group][panel][tap][channel][column].
 
-    `transposed` swaps in and out channels, for dx. `scale` folds a batch norm in. In `bfloat16`,
-    neighbouring channels are paired. Without `allocate`, it is not run: the convolution has each
-    panel packed on demand, into memory that is still in cache from the last one.
+    `transposed` swaps in and out channels, for dx. `scale`, which repeats along the columns, folds
+    a batch norm in. In `bfloat16`, neighbouring channels are paired. Without `allocate`, it is not
+    run: the convolution has each band packed on demand, into memory that is still in cache.
     """
 
     def __init__(self, const real[:, :, ::1] weight, Index outputs, Index groups,
@@ -25,37 +25,39 @@ cdef class PackWeights(Op):
         self.depth = self.outputs if transposed else weight.shape[1]
         self.columns = weight.shape[1] if transposed else self.outputs
         self.rows = self.band = ceil_div(self.depth, 1 + bfloat16)
-        self.on_demand = allocate is None
+        self.on_demand, self.bands = allocate is None, 1
         self.measure()
         self.whole, self.max_parts = True, groups * ceil_div(self.columns, PANEL)
-        self.size = self.max_parts * self.panel_size * ceil_div(self.rows, self.band)
+        self.panel_size = self.bands * self.band_size
+        self.size = self.max_parts * self.panel_size
         self.scratch, self.cost = Tensor(1, self.room), 0.5 * self.size
         if not self.on_demand:
             self.target = self.packed = allocate(self.size + PANEL)
 
     cdef void measure(self):
-        self.panel_size = self.taps.shape[0] * self.rows * panel_step(self.columns)
+        self.band_size = self.taps.shape[0] * self.rows * panel_step(self.columns)
         self.room = self.bfloat16 * self.depth * panel_step(self.columns)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.max_parts, job.part, job.parts)
-        cdef Index panel
-        for panel in range(mine.start, mine.stop):
-            self.pack(panel, 0, &self.target[panel * self.panel_size], at(self.scratch, job))
+        cdef Span mine = share(self.max_parts * self.bands, job.part, job.parts)
+        cdef Index i
+        for i in range(mine.start, mine.stop):
+            self.pack(i // self.bands, i % self.bands, &self.target[i * self.band_size],
+                      at(self.scratch, job))
 
     cdef Span next_columns(self, Span last, Span columns) noexcept nogil:
-        """Those of `columns` after `last` that one call of `panel` gives."""
+        """Those of `columns` after `last` that one call of `ready` gives."""
         return Span(last.stop, min(last.stop + PANEL, columns.stop) if self.on_demand
                     else columns.stop)
 
-    cdef const real* panel(self, Index index, Index row, real* room) noexcept nogil:
-        """Its band from `row` on. On demand, `room` must hold that and the temporaries."""
+    cdef const real* ready(self, Index panel, Index band, real* room) noexcept nogil:
+        """On demand, `room` must hold a band and the temporaries."""
         if not self.on_demand:
-            return &self.target[index * self.panel_size]
-        self.pack(index, row, room, room + self.panel_size)
+            return &self.target[panel * self.panel_size + band * self.band_size]
+        self.pack(panel, band, room, room + self.band_size)
         return room
 
-    cdef void pack(self, Index panel, Index row, real* target, real* room) noexcept nogil:
+    cdef void pack(self, Index panel, Index band, real* target, real* room) noexcept nogil:
         cdef Index step = panel_step(self.columns), tap, k
         for tap in range(self.taps.shape[0]):
             self.copy_tap(panel, tap, Span(0, self.depth), room if self.bfloat16 else target)
@@ -70,11 +72,16 @@ cdef class PackWeights(Op):
         cdef Index width = min(self.columns - column, <Index>PANEL), step = panel_step(self.columns)
         cdef Index first = channels.start, depth = channels.stop - first, k, n
         cdef Grid source
+        cdef real factors[PANEL]
         if self.transposed:
             source = grid(&self.weight[self.taps[tap], column, output + first], 1, pitch)
         else:
             source = grid(&self.weight[self.taps[tap], first, output + column], pitch, 1)
         move(source, grid(target, step, 1), depth, width)
-        for k in range(depth if self.scaled else 0):
+        if self.scaled:
+            column += panel // panels * self.columns
             for n in range(width):
-                target[k * step + n] *= self.scale[output + column + n]
+                factors[n] = self.scale[(column + n) % self.scale.shape[0]]
+            for k in range(depth):
+                for n in range(width):
+                    target[k * step + n] *= factors[n]

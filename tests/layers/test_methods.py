@@ -28,7 +28,7 @@ def methods_used(model, x):
     """The labels of a training step's convolutions, such as "dx (direct)"."""
     model = cnn.Sequential(cnn.BatchNorm2d(x.shape[1]), model, cnn.Flatten())
     rows = cnn.profile(model, x, np.zeros(len(x), int), seconds=0).rows
-    return {row.operation.partition("Conv2d ")[2] for row in rows if row.operation.endswith(")")}
+    return {row.operation.partition("2d ")[2] for row in rows if row.operation.endswith(")")}
 
 
 @st.composite
@@ -52,11 +52,15 @@ def convolutions(draw, method):
             1,
             1,
         )
-    elif not method.startswith("direct"):
-        kernel = 3 if "4×4" in method else draw(st.sampled_from([3, 5]))
-        stride = groups = 1
-        dilation = 1 if method == "strips" else draw(st.sampled_from([1, 1, 2, 3, 5]))
-        inputs, outputs = two(draw, 1, 4) if method == "strips" else (inputs, outputs)
+    elif method == "strips":
+        kernel, stride, dilation, groups = draw(st.sampled_from([3, 5])), 1, 1, 1
+        inputs, outputs = two(draw, 1, 4)
+    elif method.startswith("Winograd"):
+        spaced = draw(st.sampled_from(["neither", "stride", "dilation"]))
+        stride = two(draw, 1, 3) if spaced == "stride" else (1, 1)
+        dilation = two(draw, 1, 5) if spaced == "dilation" else 1
+        kernel = tuple(step + draw(st.sampled_from([2, 1, 2, 3, 4, 6])) for step in stride)
+        groups = 1
     arguments = inputs * groups, outputs * groups, kernel, stride, two(draw, 0, 3)
     options = {"dilation": dilation, "groups": groups, "bias": draw(st.booleans())}
     kind = draw(st.sampled_from([cnn.Conv2d, cnn.Conv2d, cnn.ConvTranspose2d]))
@@ -124,6 +128,15 @@ def test_epilogues(kernel_set, text, method, kind):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("kind", [cnn.Conv2d, cnn.ConvTranspose2d])
+def test_a_batch_norm_folds_into_each_group(kernel_set, kind):
+    layers = kind(6, 210, 3, 2, groups=3), cnn.BatchNorm2d(210)
+    model, x, dy = make_case(cnn.Sequential(*layers), (2, 6, 5, 5))
+    model[1].frozen = True
+    assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("method", ["Winograd 6×6", "Winograd 4×4"])
 @pytest.mark.parametrize("dilation", [2, 3, 12])
 @pytest.mark.parametrize("text", ["F.relu(self.conv(x) + x)", "F.elu(self.conv(x))"])
@@ -136,12 +149,30 @@ def test_winograd_takes_a_dilated_kernel(kernel_set, text, dilation, method):
         assert_all_close({"y": model(x)}, {"y": reference.passes(model, x, dy)["y"]}, 3e-5)
 
 
-def test_a_residual_block_s_convolution_is_one_operation_in_inference():
+@pytest.mark.kernels
+@pytest.mark.parametrize("method", ["Winograd 6×6", "Winograd 4×4"])
+@pytest.mark.parametrize("kind", [cnn.Conv2d, cnn.ConvTranspose2d])
+@pytest.mark.parametrize(
+    "window", [(4, 2, 1), (7, 2, 3), (7, 1, 0), ((2, 5), (1, 3), (0, 2)), (3, 2, 0)], ids=str
+)
+@pytest.mark.parametrize("channels", [16, 144])  # the wider are packed on demand
+def test_winograd_takes_other_kernels_in_pieces(kernel_set, channels, window, kind, method):
+    layers = kind(channels, channels, *window), cnn.BatchNorm2d(channels), cnn.SiLU()
+    side = 13 if channels == 16 else 7
+    model, x, dy = make_case(cnn.Sequential(*layers), (2, channels, side, side + 1))
+    model[1].frozen = True
+    with forcing(method), split("shared out", 2):
+        assert all(method in label for label in methods_used(model, x))
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 5e-5)
+
+
+@pytest.mark.parametrize("kind", ["Conv2d", "ConvTranspose2d"])
+def test_a_residual_block_s_convolution_is_one_operation_in_inference(kind):
     module = porting.expression(
-        "F.silu(self.norm(self.conv(x)) + x)", conv="nn.Conv2d(8, 8, 1)", norm="nn.BatchNorm2d(8)"
+        "F.silu(self.norm(self.conv(x)) + x)", conv=f"nn.{kind}(8, 8, 1)", norm="nn.BatchNorm2d(8)"
     )
     rows = cnn.profile(module, np.ones((1, 8, 4, 4), np.float32), seconds=0).rows
-    assert [row.operation for row in rows[1:-2]] == ["conv Conv2d (direct)"]
+    assert [row.operation for row in rows[1:-2]] == [f"conv {kind} (direct)"]
 
 
 @pytest.mark.kernels

@@ -9,7 +9,7 @@ from support.checks import assert_all_close, assert_same_bits, channels_last, pa
 from support.table import make_case
 
 import cnn
-from cnn.run.views import Lines, is_channels_last, view_for
+from cnn.run.views import Lines, Planes, is_channels_last, view_for
 
 pytestmark = pytest.mark.kernels
 
@@ -75,8 +75,6 @@ def test_an_activation_follows_a_channels_last_x_with_dy_in_any_layout(kernel_se
         lambda _: cnn.PixelUnshuffle(2),
         lambda _: cnn.ChannelShuffle(2),
         lambda _: cnn.Dropout2d(),
-        lambda _: cnn.InstanceNorm2d(None),
-        lambda channels: cnn.GroupNorm(2, channels),
         cnn.PReLU,
         lambda channels: cnn.Softmax(1) if channels < 12 else cnn.PReLU(),
         lambda channels: cnn.LogSoftmax(1) if channels < 20 else cnn.PReLU(),
@@ -89,4 +87,20 @@ def test_layers_without_windows_need_no_transposes(kernel_set, make, shape, arra
     with split(*how):
         actual = passes(layer, arrange(x), arrange(dy))
     assert_all_close(actual, expected)
+    assert is_channels_last(actual["dx"]) == (arrange is channels_last)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("how", [("as shipped", 1), ("shared out", 3)], ids=str)
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+@pytest.mark.parametrize("shape", [(3, 4, 4, 4), (2, 12, 7, 9), (1, 6, 50, 51)], ids=str)
+@pytest.mark.parametrize("groups", [1, 2, None])
+def test_a_lone_group_norm_works_on_planes(kernel_set, groups, shape, arrange, how):
+    norm = cnn.GroupNorm(groups, shape[1]) if groups else cnn.InstanceNorm2d(shape[1])
+    layer, x, dy = make_case(norm, shape)
+    assert isinstance(training_view(layer, arrange(x)), Planes)
+    with split(*how):
+        actual = passes(layer, arrange(x), arrange(dy))
+    assert_all_close(actual, reference.passes(layer, x, dy))
+    assert is_channels_last(actual["y"]) == (arrange is channels_last)
     assert is_channels_last(actual["dx"]) == (arrange is channels_last)

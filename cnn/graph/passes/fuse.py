@@ -47,12 +47,12 @@ def _takes(first: Node, node: Node, training: bool) -> bool:
         return "add" not in done and all(one.shape == node.shape for one in node.inputs)
     if node.op in UNARY:
         return node.op != "pow"
-    if first.op != "conv" or "add" in done:
+    if first.op == "linear" or "add" in done:
         return False
     if node.op == "batch_norm":
         learns = training and any(weight.trainable for weight in node.weights.values())
         return not (done or learns or node.arguments["from_batch"])
-    return halves(node) and first.arguments["groups"] == 1
+    return first.op == "conv" and halves(node) and first.arguments["groups"] == 1
 
 
 def fuse_epilogues(graph: Graph) -> Graph:

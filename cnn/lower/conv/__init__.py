@@ -67,7 +67,8 @@ def _lower(
     scale, shift, table = None, bias.storage if bias else None, None
     if norm:
         table = batch_norm.fold(plan, norm, bias)
-        scale = Scale(table[kernels.SCALE], tuple(norm.weights.values()), norm.arguments["eps"])
+        factors = table[kernels.SCALE, : y.channels]
+        scale = Scale(factors, tuple(norm.weights.values()), norm.arguments["eps"])
         shift = table[kernels.SHIFT]
     conv.pool = Halving(plan, pool, y) if pool else None
     argmax = conv.pool.winners if conv.pool else None

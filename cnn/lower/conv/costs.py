@@ -13,9 +13,10 @@ CYCLES: Work = {
     "tile FMA": 0.973,
     "tile pair product": 1.13,
     "FMA of a one-vector tile": 0.454,
+    "FMA of a point": 0.15,
     "tile result": 2.67,
     "ragged result": 15.4,
-    "pixel of a group": 9.88,
+    "pixel of a group": 20,
     "copied input": 3.32,
     "paired input": 8.15,
     "packed weight": 7.63,
@@ -65,10 +66,10 @@ def _product(cpu: Cpu, rows: float, depth: float, columns: int, bfloat16: bool =
     }
 
 
-def _weights(p: Pass, cpu: Cpu, vectors: float, stored: float = 0) -> Work:
-    """A batch reads them once and, in training, packs or sums them too. Fewer may be `stored`."""
+def _weights(p: Pass, cpu: Cpu, vectors: float, stored: float = 0, reads: float = 1) -> Work:
+    """A batch reads them and, in training, packs or sums them too. Fewer may be `stored`."""
     stored = stored or vectors
-    far = stored * (stored * cpu.lanes * 4 > CACHED_BYTES)
+    far = reads * stored * (stored * cpu.lanes * 4 > CACHED_BYTES)
     count = p.source.count
     return {"packed weight": vectors * p.training / count, "weight from afar": far / count}
 
@@ -103,19 +104,27 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
 
 
 def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
-    (source, target), side = p.sides, patch + 1 - p.conv.axes[0].kernel
-    walks = (next(a.backward()) if p.direction == "dx" else a.forward() for a in p.conv.axes)
-    points = math.prod(len(walk.tile_starts(side)) * patch for walk in walks)
-    inputs, outputs = points * source.pitch / cpu.lanes, points * target.pitch / cpu.lanes
-    product = _product(cpu, points, source.channels, target.pitch, bfloat16)
-    if p.direction == "dweight":
-        product["paired input"] = bfloat16 * (inputs + outputs) / 2
-        product["tile result"] = points * source.channels * target.pitch / cpu.lanes / 48
-    transforms = {f"{patch}×{patch} input point": inputs, f"{patch}×{patch} output point": outputs}
-    packed = patch**2 * source.channels * target.pitch / cpu.lanes / (1 + bfloat16)
-    in_cache = p.direction == "dweight" or p.packs_on_demand(cpu, patch)
-    weights = _weights(p, cpu, packed, in_cache * p.conv.weight.size / cpu.lanes)
-    return _total(product, transforms, weights, _unpooling(p, cpu))
+    source, target = p.sides
+    vectors, parts, packed = target.pitch / cpu.lanes, [], 0.0
+    for walks in p.walks():
+        tiles = math.prod(len(walk.tile_starts(patch - 2)) for walk in walks)
+        pieces = math.prod(len(walk.pieces()) for walk in walks)
+        points = math.prod(sum(one.points(patch) for one in walk.pieces()) for walk in walks)
+        depth = pieces * source.channels
+        inputs = tiles * patch**2 * pieces * source.pitch / cpu.lanes
+        outputs = tiles * patch**2 * vectors
+        work = _product(cpu, tiles * points, source.channels, target.pitch, bfloat16)
+        work["FMA of a point"] = tiles * points * source.channels * vectors / (1 + bfloat16)
+        if p.direction == "dweight":
+            work["paired input"] = bfloat16 * (inputs + outputs) / 2
+            work["tile result"] = outputs * depth / 48
+        work |= {f"{patch}×{patch} input point": inputs, f"{patch}×{patch} output point": outputs}
+        parts.append(work)
+        packed += patch**2 * depth * vectors / (1 + bfloat16)
+    blocks = max(tiles * source.count / 66, 1)
+    in_cache = p.direction == "dweight" or p.is_one_block(cpu, patch)
+    weights = _weights(p, cpu, packed, in_cache * p.conv.weight.size / cpu.lanes, blocks)
+    return _total(*parts, weights, _unpooling(p, cpu))
 
 
 def strips(p: Pass, cpu: Cpu) -> Work:

@@ -1,12 +1,13 @@
 """Each method's operations. A function adds those of one pass to a plan, under the name `what`."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from cnn.core import runtime
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.lower.conv.geometry import Walk
@@ -23,29 +24,32 @@ def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
         sums = kernels.DirectWeightGradient(*p.dense, *_whole_walks(p), groups, bfloat16)
         _add_sums(plan, p, sums, what)
         return
-    for down, across in _walks(p):
-        weights = _pack(plan, p, down, across, 0, bfloat16, p.packs_on_demand(Cpu.of(plan)))
+    for down, across in p.walks():
+        taps = _taps(p, down, across)
+        weights = _pack(plan, p, taps, 0, bfloat16, _on_demand(plan, p))
         op = kernels.Correlate(*p.dense, down, across, groups, weights, _epilogue(plan, p))
         plan.add(op, what, _flops(p, down, across))
 
 
 def winograd(plan: Plan, p: Pass, what: str, patch: int, bfloat16: bool = False) -> None:
     kernels, zeros = plan.kernels, plan.zeros
-    if p.direction == "dweight":
-        sums = kernels.WinogradWeightGradient(*p.dense, *_whole_walks(p), patch, bfloat16, zeros)
-        _add_sums(plan, p, sums, what)
-        return
-    (walks,) = _walks(p)
-    weights = _pack(plan, p, *walks, patch, bfloat16, p.packs_on_demand(Cpu.of(plan), patch))
-    op = kernels.WinogradCorrelate(*p.dense, *walks, patch, weights, p.epilogue, zeros)
-    plan.add(op, what, p.conv.flops)
+    for walks in p.walks():
+        taps, given = _taps_of_pieces(p, *walks), (*p.dense, *walks, patch)
+        if p.direction == "dweight":
+            _add_sums(plan, p, kernels.WinogradWeightGradient(*given, taps, bfloat16, zeros), what)
+            continue
+        weights = _pack(plan, p, taps, patch, bfloat16, _on_demand(plan, p, patch))
+        op = kernels.WinogradCorrelate(*given, weights, p.epilogue, zeros)
+        plan.add(op, what, _flops(p, *walks))
 
 
 def strips(plan: Plan, p: Pass, what: str) -> None:
     kernels, pool, y = plan.kernels, p.conv.pool, p.conv.y
     if p.direction != "dweight":
-        (walks,) = _walks(p)
-        op = kernels.StripCorrelate(*p.dense, *walks, _pack(plan, p, *walks), _epilogue(plan, p))
+        (walks,) = p.walks()
+        op = kernels.StripCorrelate(
+            *p.dense, *walks, _pack(plan, p, _taps(p, *walks)), _epilogue(plan, p)
+        )
         plan.add(op, what, p.conv.flops)
         return
     argmax = pool.winners if pool and y.height % 2 == y.width % 2 == 0 else None
@@ -54,12 +58,12 @@ def strips(plan: Plan, p: Pass, what: str) -> None:
 
 
 def samples(plan: Plan, p: Pass, what: str) -> None:
-    kernels, (walks,) = plan.kernels, _walks(p)
+    kernels, (walks,) = plan.kernels, p.walks()
     if p.direction == "dweight":
         argmax = p.conv.pool.winners if p.conv.pool else None
         _add_sums(plan, p, kernels.SampleWeightGradient(p.source, p.target, *walks, argmax), what)
         return
-    packed, clipped = _pack(plan, p, *walks).packed, p.direction == "dx"
+    packed, clipped = _pack(plan, p, _taps(p, *walks)).packed, p.direction == "dx"
     op = kernels.SampleCorrelate(*p.dense, *walks, packed, _epilogue(plan, p), clipped)
     plan.add(op, what, p.conv.flops)
 
@@ -80,7 +84,7 @@ def depthwise(plan: Plan, p: Pass, what: str) -> None:
         plan.add_setup(op, "pack", packing=True)
         return weights
 
-    for down, across in _walks(p):
+    for down, across in p.walks():
         taps = _taps(p, down, across)
         key = "depthwise", transposed, taps.tobytes()
         weights = _shared(plan, key, p.conv.weight, p.scale, partial(pack, taps))
@@ -90,7 +94,7 @@ def depthwise(plan: Plan, p: Pass, what: str) -> None:
 
 
 def scatter(plan: Plan, p: Pass, what: str) -> None:
-    packed = pack_transposed(plan, p.conv.weight, p.conv.y.channels)
+    packed = _pack_transposed(plan, p)
     op = plan.kernels.Scatter(*p.dense, *_whole_walks(p), packed, _epilogue(plan, p))
     plan.add(op, what, p.conv.flops)
 
@@ -117,18 +121,19 @@ def _whole_walks(p: Pass) -> tuple[Walk, Walk]:
     return p.conv.axes[0].forward(), p.conv.axes[1].forward()
 
 
-def _walks(p: Pass) -> Iterator[tuple[Walk, Walk]]:
-    """Between them, they write each pixel of the target once."""
-    down, across = p.conv.axes
-    if p.direction == "dx":
-        yield from itertools.product(down.backward(), across.backward())
-    else:
-        yield (down.paired(), across.paired()) if p.conv.pool else _whole_walks(p)
-
-
 def _taps(p: Pass, down: Walk, across: Walk) -> Array:
     width = p.conv.axes[1].kernel
     return np.array([i * width + j for i in down.taps for j in across.taps], np.intp)
+
+
+def _taps_of_pieces(p: Pass, down: Walk, across: Walk) -> Array:
+    """Nine for each piece of the kernel, with -1 where it has fewer."""
+    pieces = list(itertools.product(down.pieces(), across.pieces()))
+    taps = np.full((len(pieces), 3, 3), -1, np.intp)
+    for nine, (rows, columns) in zip(taps, pieces, strict=True):
+        starts = np.multiply(rows.taps, p.conv.axes[1].kernel)
+        nine[: len(rows.taps), : len(columns.taps)] = np.add.outer(starts, columns.taps)
+    return taps.ravel()
 
 
 def _flops(p: Pass, down: Walk, across: Walk) -> float:
@@ -151,17 +156,22 @@ def _shared(
     )
 
 
+def _on_demand(plan: Plan, p: Pass, patch: int = 0) -> bool:
+    """Each thread needs panels of its own. This changes no bit, so it may follow their number."""
+    cpu = Cpu.of(plan)
+    return p.is_one_block(cpu, patch) and p.sides[1].pitch >= cpu.panel * runtime.max_threads
+
+
 def _pack(
     plan: Plan,
     p: Pass,
-    down: Walk,
-    across: Walk,
+    taps: Array,
     patch: int = 0,
     bfloat16: bool = False,
     on_demand: bool = False,
 ) -> Any:
     """The weights as the tile reads them; with a `patch`, after Winograd's transform."""
-    conv, taps, transposed = p.conv, _taps(p, down, across), p.direction == "dx"
+    conv, transposed = p.conv, p.direction == "dx"
     scale, allocate = p.scale.values if p.scale else None, None if on_demand else plan.zeros
     given = conv.by_tap, conv.y.channels, conv.groups, taps, transposed, scale, allocate, bfloat16
 
@@ -176,14 +186,15 @@ def _pack(
     return _shared(plan, key, conv.weight, p.scale, make)
 
 
-def pack_transposed(plan: Plan, weight: Parameter, depth: int) -> Array:
-    """The first `depth` columns of all the rows of a weight's storage, as the rows of a B."""
+def _pack_transposed(plan: Plan, p: Pass) -> Array:
+    """The out channels as the rows of a B, with a column for each tap of each in channel."""
+    storage, scale = p.conv.weight.storage, p.scale.values if p.scale else None
+    matrix, tap = storage.reshape(1, -1, storage.shape[-1]), np.zeros(1, np.intp)
 
     def make() -> Array:
-        matrix, tap = weight.storage.reshape(1, -1, weight.storage.shape[-1]), np.zeros(1, np.intp)
-        op = plan.kernels.PackWeights(matrix, depth, 1, tap, True, None, plan.zeros)
+        op = plan.kernels.PackWeights(matrix, p.conv.y.channels, 1, tap, True, scale, plan.zeros)
         plan.add_setup(op, "pack", packing=True)
         packed: Array = op.packed
         return packed
 
-    return plan.shared("transposed", [weight], make)
+    return _shared(plan, "transposed", p.conv.weight, p.scale, make)

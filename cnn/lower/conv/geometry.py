@@ -1,5 +1,6 @@
 """Which inputs each position of a convolution reads, along one axis."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,11 +17,33 @@ class Walk:
     first: int = 0
     stride: int = 1
 
+    @property
+    def spread(self) -> int:
+        """How far apart the positions of a Winograd tile lie: as far as the taps do."""
+        return self.offsets[1] - self.offsets[0] if len(self.offsets) > 1 else 1
+
     def tile_starts(self, side: int) -> list[int]:
-        """Where each tile starts. Its `side` positions lie as far apart as the taps."""
-        dilation = self.offsets[1] - self.offsets[0]
-        firsts = range(min(dilation, self.count))
-        return [start for first in firsts for start in range(first, self.count, side * dilation)]
+        spread = self.spread
+        firsts = range(min(spread, self.count))
+        return [start for first in firsts for start in range(first, self.count, side * spread)]
+
+    def pieces(self) -> list["Piece"]:
+        """The kernel as a sum of ones with up to three taps, each `step` taps after the last."""
+        pieces = []
+        for first in range(min(self.step, len(self.taps))):
+            taps, offsets = self.taps[first :: self.step], self.offsets[first :: self.step]
+            size = math.ceil(len(taps) / math.ceil(len(taps) / 3))
+            pieces += [Piece(offsets[i], taps[i : i + size]) for i in range(0, len(taps), size)]
+        return pieces
+
+
+class Piece(NamedTuple):
+    offset: int
+    taps: Sequence[int]
+
+    def points(self, patch: int) -> int:
+        """How many points of Winograd's transform count. The last needs a third tap."""
+        return patch - (len(self.taps) < 3)
 
 
 class Axis(NamedTuple):

@@ -32,12 +32,13 @@ def _pairs_apply(p: Pass, cpu: Cpu) -> bool:
     return _tile_applies(p, cpu) and (groups == 1 or p.sides[0].channels // groups % 2 == 0)
 
 
-def _winograd_applies(p: Pass, cpu: Cpu, kernels: tuple[int, ...], pairs: bool = False) -> bool:
-    (down, across), source = p.conv.axes, p.sides[0]
+def _winograd_applies(p: Pass, cpu: Cpu, pairs: bool = False) -> bool:
+    """Windows must overlap, and only one of stride and dilation may space them out."""
+    conv, source = p.conv, p.sides[0]
     whole = source.pitch % cpu.lanes == 0 and not (pairs and source.channels % 2)
-    square = down.kernel == across.kernel in kernels and down.dilation == across.dilation
-    unstrided = p.conv.groups == down.stride == across.stride == 1
-    return whole and square and unstrided and not (p.conv.pool and down.dilation > 1)
+    overlapping = all(a.kernel > a.stride and 1 in (a.stride, a.dilation) for a in conv.axes)
+    dilated = any(axis.dilation > 1 for axis in conv.axes)
+    return whole and overlapping and conv.groups == 1 and not (conv.pool and dilated)
 
 
 def _strips_apply(p: Pass, cpu: Cpu) -> bool:
@@ -78,9 +79,9 @@ def _argmax_applies(p: Pass, cpu: Cpu) -> bool:
     return p.direction != "y" and bool(p.conv.pool) and p.conv.is_plain and longest <= ARGMAX_REACH
 
 
-def _winograd(patch: int, kernels: tuple[int, ...], bfloat16: bool = False) -> Method:
+def _winograd(patch: int, bfloat16: bool = False) -> Method:
     return Method(
-        partial(_winograd_applies, kernels=kernels, pairs=bfloat16),
+        partial(_winograd_applies, pairs=bfloat16),
         partial(costs.winograd, patch=patch, bfloat16=bfloat16),
         partial(emit.winograd, patch=patch, bfloat16=bfloat16),
         bfloat16,
@@ -95,9 +96,9 @@ METHODS = {
         partial(emit.direct, bfloat16=True),
         True,
     ),
-    "Winograd 6×6": _winograd(6, (3, 5)),
-    "Winograd 4×4": _winograd(4, (3,)),
-    "Winograd 4×4, bfloat16": _winograd(4, (3,), bfloat16=True),
+    "Winograd 6×6": _winograd(6),
+    "Winograd 4×4": _winograd(4),
+    "Winograd 4×4, bfloat16": _winograd(4, bfloat16=True),
     "strips": Method(_strips_apply, costs.strips, emit.strips),
     "samples": Method(_samples_apply, costs.samples, emit.samples),
     "depthwise": Method(_depthwise_applies, costs.depthwise, emit.depthwise),

@@ -1,13 +1,13 @@
 """A convolution, and its three passes as a method sees them."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from cnn.core import runtime
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
-from cnn.lower.conv.geometry import Axis
+from cnn.lower.conv.geometry import Axis, Walk
 from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
 
@@ -85,12 +85,21 @@ class Pass:
         """The sizes of `source` and `target`, were there no pool."""
         return (self.conv.y, self.target) if self.direction == "dx" else (self.source, self.conv.y)
 
-    def packs_on_demand(self, cpu: Cpu, patch: int = 0) -> bool:
-        """Whether the batch is one block, so that each packed panel is used once and at once."""
+    def walks(self) -> list[tuple[Walk, Walk]]:
+        """Between them, they visit each pixel of the target once."""
+        down, across = self.conv.axes
+        if self.direction == "dx":
+            return list(itertools.product(down.backward(), across.backward()))
+        if self.conv.pool:
+            return [(down.paired(), across.paired())]
+        return [(down.forward(), across.forward())]
+
+    def is_one_block(self, cpu: Cpu, patch: int = 0) -> bool:
+        """Whether it packs many weights for so few positions that each panel is used only once."""
         conv, target = self.conv, self.sides[1]
-        side, most = (patch + 1 - conv.axes[0].kernel, ONE_BLOCK_TILES) if patch else (1, ONE_BLOCK)
+        side, most = (patch - 2, ONE_BLOCK_TILES) if patch else (1, ONE_BLOCK)
         few = target.count * math.prod(-(-axis.outputs // side) for axis in conv.axes) <= most
-        wide = conv.groups == 1 and target.pitch >= cpu.panel * runtime.max_threads
+        wide = conv.groups == 1 and target.pitch >= 2 * cpu.panel
         return self.training and few and wide and conv.weight.size > FEW_WEIGHTS
 
     @property
