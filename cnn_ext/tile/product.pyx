@@ -31,9 +31,17 @@ cdef const Index[::1] offsets(Index count, Index step):
     return np.arange(max(count, 1), dtype=np.intp) * step
 
 
+cdef inline bint gathers(const Product* p) noexcept nogil:
+    """Rows of B that lie far apart would evict each other, and so are copied together first."""
+    return p.b_step > PANEL and p.rows >= GATHER_FROM_ROWS
+
+
 cdef void multiply_panels(const Product* product) noexcept nogil:
     cdef Index left = product.columns, width
     cdef Product p = product[0]
+    cdef bint shallow = 0 < p.depth <= DEEPEST and not gathers(product)
+    if not p.far_b and left > PANEL:
+        p.wanted.size //= ceil_div(left, PANEL)
     while left > 0:
         width = min(left // LANES, <Index>TILE_VECTORS)
         if width == 0:
@@ -41,10 +49,11 @@ cdef void multiply_panels(const Product* product) noexcept nogil:
             return
         left -= width * LANES
         if p.far_b:
-            p.wanted = Range(p.b + p.b_panel, p.b_panel) if left else product.wanted
-        elif left:
-            p.wanted.size = product.wanted.size // ceil_div(product.columns, PANEL)
-        multiply_in_depths(&p, width)
+            p.wanted = Range(p.b + p.b_panel, p.depth * p.b_step) if left else product.wanted
+        if shallow:
+            multiply_panel(&p, width)
+        else:
+            multiply_in_depths(&p, width)
         p.wanted.start += p.wanted.size
         p.b += p.b_panel if width == TILE_VECTORS else width * LANES
         p.c += width * LANES
@@ -80,13 +89,10 @@ cdef inline void with_width(const Product* p, Index width, bint bfloat16) noexce
 
 
 cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil:
-    """One panel, in as many rows of B at a time as stay in cache.
-
-    Rows that lie far apart would evict each other, and so are copied together first.
-    """
+    """One panel, in as many rows of B at a time as stay in cache."""
     cdef real room[GATHERED_REALS + 16]
     cdef real* gathered = <real*>((<size_t>room + 63) & ~<size_t>63)  # on a cache line
-    cdef bint gather = product.b_step > PANEL and product.rows >= GATHER_FROM_ROWS, last
+    cdef bint gather = gathers(product), last
     cdef Product p = product[0]
     cdef Index done = 0, most = GATHERED_REALS // PANEL if gather else <Index>DEEPEST, k, n
     if p.depth == 0:
