@@ -6,6 +6,7 @@ and the kernels trust them.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from cnn.core.arguments import LARGEST, Shape, choice, flag, number, numbers, whole_number
 from cnn.graph import windows
@@ -252,3 +253,10 @@ def flops(node: Node) -> int:
 
 def batch_text(shape: Shape) -> str:
     return f"({', '.join(map(str, ('N', *shape)))})"
+
+
+def make(op: str, *inputs: Node, **arguments: Any) -> Node:
+    """A node that no trace has made."""
+    node = Node(op, inputs, arguments)
+    node.shape = shape_of(node)
+    return node

@@ -11,7 +11,7 @@ import numpy as np
 from cnn.core.arguments import Shape
 from cnn.core.arrays import CACHE_LINE, FLOAT32, Array
 from cnn.graph.node import Graph, Node, in_order
-from cnn.graph.shapes import POOLS, UNARY, shape_of
+from cnn.graph.shapes import POOLS, UNARY, make, shape_of
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 FULL_LANES = 16  # of the widest vector
@@ -154,14 +154,14 @@ class Lines(View):
 
     def graph(self, graph: Graph, x: Array) -> Graph:
         source, (last,) = Node("input", shape=x.shape[1:]), graph.outputs
-        stored = _make("permute", source, axes=(1, 2, 0))
-        stored = _make("reshape", stored, shape=self.lines(graph.inputs[0].shape)[0])
-        result = _make("permute", stored, axes=tuple(np.argsort(self.order).tolist()))
+        stored = make("permute", source, axes=(1, 2, 0))
+        stored = make("reshape", stored, shape=self.lines(graph.inputs[0].shape)[0])
+        result = make("permute", stored, axes=tuple(np.argsort(self.order).tolist()))
         for node in graph.nodes[1:]:
             result = replace(node, inputs=(result,))
-        result = _make("permute", result, axes=self.order)
-        result = _make("reshape", result, shape=self.lines(last.shape)[1])
-        return _with_ends(graph, source, _make("permute", result, axes=(2, 0, 1)))
+        result = make("permute", result, axes=self.order)
+        result = make("reshape", result, shape=self.lines(last.shape)[1])
+        return _with_ends(graph, source, make("permute", result, axes=(2, 0, 1)))
 
 
 class PixelLanes(Lines):
@@ -173,18 +173,12 @@ class PixelLanes(Lines):
     def graph(self, graph: Graph, x: Array) -> Graph:
         source, node = Node("input", shape=x.shape[1:]), graph.nodes[-1]
         if node.op == "prelu":
-            slopes = _make("reshape", node.inputs[1], shape=(1, 1, -1))
-            result = _make("prelu", source, slopes)
+            slopes = make("reshape", node.inputs[1], shape=(1, 1, -1))
+            result = make("prelu", source, slopes)
         else:
             arguments = node.arguments | {"channel_axis": 2}
             result = replace(node, inputs=(source,), arguments=arguments, shape=source.shape)
         return _with_ends(graph, source, result)
-
-
-def _make(op: str, *inputs: Node, **arguments: Any) -> Node:
-    node = Node(op, inputs, arguments)
-    node.shape = shape_of(node)
-    return node
 
 
 def _with_ends(graph: Graph, source: Node, result: Node) -> Graph:

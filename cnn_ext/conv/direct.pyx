@@ -115,7 +115,7 @@ cdef class DirectWeightGradient(GradientSweep):
         # A gap takes a copy, which pays if each pixel is then read often enough.
         taps, steps = len(down.offsets) * len(across.offsets), down.step * across.step
         often = dy.pitch * taps >= 64 * min(taps, steps)
-        super().__init__(x, dy, down, across, groups, False, 400 if bfloat16 else 200,
+        super().__init__(x, dy, down, across, groups, False, 288 if bfloat16 else 200,
                          LINE if x.pitch % 64 == 0 and often else 0)
         self.bfloat16, self.overread = bfloat16, dy if groups > 1 else x if bfloat16 else None
         if bfloat16 and not self.copied:

@@ -5,22 +5,26 @@
 #     dw[o][i] = sum over n of dy[n][o] * x[n][i]                  a Product
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.tile.product cimport empty_product, multiply, offsets
+from cnn_ext.tile.product cimport GATHER_FROM_ROWS, empty_product, multiply, offsets
 from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Product, share_product
 from cnn_ext.vectors.copying cimport Grid, grid, move
 from cnn_ext.vectors.simd cimport (
-    LANES, TILE_VECTORS, at, lane, load, only_first, real, relu, splat, sum_each, vec, vfma_into,
+    LANES, TILE_VECTORS, at, fetch, lane, load, only_first, real, relu, splat, sum_each, vec, vfma_into,
 )
 
 cdef enum:
     DOT_INPUTS = 1024  # four rows of weights this long stay in the level-1 cache,
     DOT_SAMPLES = 66   # while this many rows of x pass from level 2
     CACHED_WEIGHTS = 32768
+    FAR_WEIGHTS = 1 << 19
 
 
 cdef inline void dot_tile(const real* x, Index x_step, const real** weights, Index length,
-                          int samples, vec* results) noexcept nogil:
-    """Lanes 0 to 3 of results[n] become row n of x dotted with each of four rows of weights."""
+                          Index ahead, int samples, vec* results) noexcept nogil:
+    """Lanes 0 to 3 of results[n] become row n of x dotted with each of four rows of weights.
+
+    The next four rows, if they come from afar, lie so far `ahead`.
+    """
     cdef vec sums[6][4]
     cdef vec rows[4]
     cdef vec weight, value
@@ -34,6 +38,8 @@ cdef inline void dot_tile(const real* x, Index x_step, const real** weights, Ind
             rows[n] = load(x + n * x_step + v * LANES)
         for o in range(4):
             weight = load(weights[o] + v * LANES)
+            if ahead:
+                fetch(weights[o] + v * LANES + ahead)
             if samples < 4:
                 for n in range(samples):
                     sums[n][o] = vfma_into(rows[n], weight, sums[n][o])
@@ -61,14 +67,22 @@ cdef class Dense(Op):
 
     cdef Tensor inputs, outputs
     cdef Index features
+    cdef bint far  # the weights are too many for the level-2 cache
 
     def __init__(self, Tensor inputs, Tensor outputs):
         self.inputs, self.outputs, self.tensors = inputs, outputs, (inputs, outputs)
         self.features = inputs.height * inputs.width * inputs.channels
         weights = inputs.size * outputs.channels
+        self.far = weights > FAR_WEIGHTS
         self.cost = (0.6 * inputs.count + 1.5) * weights / LANES
         # Large weights are shared out instead of the batch, so that each is fetched once.
         self.grain = (6 if inputs.count > 192 else 2) if weights <= CACHED_WEIGHTS else 64
+
+    cdef Index rows_at_once(self, Index samples, Index few) noexcept nogil:
+        """Of the weights. Main memory is quick only for a few rows at a time, each in order."""
+        if not self.far:
+            return self.outputs.channels
+        return few if samples < GATHER_FROM_ROWS else 64
 
 
 cdef class LinearForward(Dense):
@@ -103,6 +117,7 @@ cdef class LinearForward(Dense):
         cdef const real* weights[4]
         cdef vec results[6]
         cdef vec bias = splat(0), value
+        cdef Index ahead = 4 * self.weight.shape[1] * self.far
         cdef int o
         for o in range(4):
             weights[o] = &self.weight[min(output + o, self.outputs.channels - 1), start]
@@ -112,13 +127,13 @@ cdef class LinearForward(Dense):
             height = 2 if left == 4 else min(left, 3)
             if TILE_VECTORS == 4 and left >= 6 and left != 7:
                 height = 6
-                dot_tile(x, step, weights, length, 6, results)
+                dot_tile(x, step, weights, length, ahead, 6, results)
             elif height == 3:
-                dot_tile(x, step, weights, length, 3, results)
+                dot_tile(x, step, weights, length, ahead, 3, results)
             elif height == 2:
-                dot_tile(x, step, weights, length, 2, results)
+                dot_tile(x, step, weights, length, ahead, 2, results)
             else:
-                dot_tile(x, step, weights, length, 1, results)
+                dot_tile(x, step, weights, length, ahead, 1, results)
             for n in range(height):
                 if start:
                     value = results[n] + load(y)
@@ -130,7 +145,7 @@ cdef class LinearForward(Dense):
                     y[o] = lane(value, o)
                 y += self.outputs.size
             x += height * step
-            left -= height
+            left, ahead = left - height, 0
 
 
 cdef class LinearBackward(Dense):
@@ -153,7 +168,12 @@ cdef class LinearBackward(Dense):
         p.b, p.b_step = &self.weight[0, 0] + columns.start, self.weight.shape[1]
         p.c, p.c_rows = at(self.inputs, job) + columns.start, &self.dx_rows[0] + rows.start
         p.rows, p.columns = rows.stop - rows.start, columns.stop - columns.start
-        multiply(&p)
+        cdef Index depth = p.depth, done = 0
+        cdef Index most = self.rows_at_once(p.rows, 16) if p.columns % LANES == 0 else depth
+        while done < depth:
+            p.depth, p.accumulate = min(most, depth - done), done > 0
+            multiply(&p)
+            p.a_steps, p.b, done = p.a_steps + most, p.b + most * p.b_step, done + most
 
 
 cdef class LinearWeightGradient(Dense):
@@ -176,8 +196,12 @@ cdef class LinearWeightGradient(Dense):
         p.a_steps, p.depth = &self.dy_steps[0], job.count
         p.b, p.b_step = at(self.inputs, job) + columns.start, self.inputs.size
         p.c, p.c_rows = &self.gradient[0, 0] + columns.start, &self.gradient_rows[0] + rows.start
-        p.rows, p.columns = rows.stop - rows.start, columns.stop - columns.start
-        multiply(&p)
+        cdef Index most = self.rows_at_once(job.count, 6)
+        p.columns, p.far = columns.stop - columns.start, self.far
+        while rows.start < rows.stop:
+            p.rows = min(most, rows.stop - rows.start)
+            multiply(&p)
+            p.a_rows, p.c_rows, rows.start = p.a_rows + most, p.c_rows + most, rows.start + most
 
 
 cdef class ReorderWeights(Op):

@@ -6,14 +6,13 @@ from cnn_ext.engine cimport Index, Job, Op, ceil_div
 from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, TALLEST, Product, Range, finished, tile_column
 from cnn_ext.vectors.bfloat16 cimport PAIRS_ARE_EMULATED, pairs_are_faster, pairs_are_native
 from cnn_ext.vectors.simd cimport (
-    LANES, TILE_VECTORS, lane, load, real, splat, store, vec, vfma,
+    LANES, TILE_VECTORS, fetch, lane, load, real, splat, store, vec, vfma,
 )
 
 import numpy as np
 
 cdef enum:
     GATHERED_REALS = 4096  # half of a level-1 cache
-    GATHER_FROM_ROWS = 24
 
 lanes = LANES
 panel_columns = PANEL
@@ -106,6 +105,7 @@ cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil
             for k in range(p.depth):
                 for n in range(TILE_VECTORS):
                     if n < width:
+                        fetch(p.b + k * product.b_step + PANEL + n * LANES)
                         store(gathered + (k * width + n) * LANES,
                               load(p.b + k * product.b_step + n * LANES))
             p.b, p.b_step = gathered, width * LANES

@@ -246,3 +246,12 @@ def test_plans_of_different_sizes_share_their_packed_weights(monkeypatch):
     model[1].running_var = np.full(9, 4.0)
     np.testing.assert_allclose(model(x), reference.passes(model, x, x)["inference"], atol=1e-4)
     assert len(packed) == 1
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("batch", [1, 30])
+@pytest.mark.parametrize("inputs", [1030, 1040])
+def test_a_linear_layer_whose_weights_do_not_fit_the_cache(kernel_set, inputs, batch):
+    layer, x, dy = make_case(cnn.Linear(inputs, 530), (batch, inputs))
+    with split("as shipped", 3):
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))

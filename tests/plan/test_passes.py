@@ -9,6 +9,7 @@ from support.table import make_case
 
 from cnn.core import runtime
 from cnn.core.arrays import FLOAT32
+from cnn.graph.passes import optimise
 from cnn.plan.builder import Plan
 from cnn.run.sessions import Inference, Training
 
@@ -71,3 +72,17 @@ def test_a_batch_norm_is_done_as_a_concatenation_is_gathered(kernel_set, how):
     expected = reference.passes(model, x, dy)
     with split(*how):
         assert_all_close(passes(model, x, dy), expected)
+
+
+@pytest.mark.parametrize(
+    "stack",
+    ["x.reshape(-1, 2, 16, 6, 10)", "cnn.stack([x[:, :16], x[:, 16:].tanh()], 1)"],
+)
+@pytest.mark.parametrize(
+    "weighed", ["s", "s * s.mean((3, 4), keepdim=True).softmax(1)", "(2 * s).sigmoid() * s[:, :1]"]
+)
+def test_a_short_stack_that_is_added_up_keeps_its_channels_in_the_lanes(stack, weighed):
+    model, x, dy = make_case(expression(f"(lambda s: {weighed})({stack}).sum(1)"), (3, *SHAPE))
+    assert_all_close(passes(model, x, dy), reference.passes(model, x, dy))
+    sums = [node for node in optimise(model.graph(SHAPE)).nodes if node.op in ("sum", "mul")]
+    assert all(node.op == "mul" and node.shape == (16, 6, 10) for node in sums)

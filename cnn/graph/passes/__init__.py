@@ -6,11 +6,12 @@ from cnn.graph.node import Graph
 from cnn.graph.passes.axes import move_permutes
 from cnn.graph.passes.flatten import flatten_inputs, fuse_flatten
 from cnn.graph.passes.fuse import fuse_epilogues, pool_before_relu
+from cnn.graph.passes.stacks import unstack
 
 Pass = Callable[[Graph], Graph]
 
 REQUIRED: list[Pass] = [move_permutes]
-FUSIONS: list[Pass] = [flatten_inputs, pool_before_relu, fuse_flatten, fuse_epilogues]
+FUSIONS: list[Pass] = [unstack, flatten_inputs, pool_before_relu, fuse_flatten, fuse_epilogues]
 
 
 def optimise(graph: Graph) -> Graph:
