@@ -17,6 +17,7 @@ from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.max2x2 cimport knock_out, largest_of, unless_rectified
 from cnn_ext.vectors.simd cimport (
     LANES, at, claim, less, load, magnitude, real, splat, store, sums_at, vec, vmax, vselect,
+    whole_vectors,
 )
 
 cdef enum:
@@ -39,9 +40,10 @@ cdef class WinogradCorrelate(Tiled):
 
     cdef PackWeights weights
     cdef const Index[::1] channel_steps, source_rows, target_rows
+    cdef Index inputs  # channels of one band of the weights
     cdef Index block, source_step, target_step, source_plane, target_plane
     cdef Index patches_start, panel_start  # in `scratch`, after the products
-    cdef Index piece_step  # between the patches of two pieces, if several panels will read them
+    cdef Index band_step  # between the patches of two bands, if several panels will read them
     cdef Epilogue epilogue
     cdef bint bare  # the sums are stored as they are, as for dx
 
@@ -50,9 +52,10 @@ cdef class WinogradCorrelate(Tiled):
         super().__init__(source, target, down, across, patch, weights.bfloat16, allocate)
         self.weights, self.epilogue, self.bare = weights, epilogue or Epilogue(), epilogue is None
         self.tensors += self.epilogue.tensors
-        self.source_step, self.target_step = source.pitch >> self.bfloat16, target.pitch
+        self.inputs = min(whole_vectors(weights.band << self.bfloat16), source.pitch)
+        self.source_step, self.target_step = self.inputs >> self.bfloat16, target.pitch
         # Weights that come from afar should serve many tiles, and those packed on demand all.
-        pieces, fewest = len(self.origins), 18 if weights.size <= NEAR_WEIGHTS else 66
+        fewest = 18 if weights.size <= NEAR_WEIGHTS else 66
         fitting = BLOCK_REALS // (self.points * (self.source_step + target.pitch)) // 6 * 6
         self.block = min(max(fitting, fewest), 66, source.count * self.tiles)
         self.grain = ceil_div(16 if fewest == 18 else 32, self.tiles)
@@ -61,16 +64,16 @@ cdef class WinogradCorrelate(Tiled):
             self.target_step = PANEL
         self.source_plane = plane_size(self.block * self.source_step)
         self.target_plane = plane_size(self.block * self.target_step)
-        self.piece_step = weights.on_demand * self.points * self.source_plane
+        self.band_step = weights.on_demand * self.points * self.source_plane
         self.patches_start = self.points * self.target_plane
-        if pieces == 1 and not weights.on_demand:
+        if weights.bands == 1 and not weights.on_demand:
             # The products overwrite patches that are used up, and so are still in cache.
             self.patches_start -= (self.points - 1) * min(self.target_plane, self.source_plane)
-        self.panel_start = (self.patches_start + (pieces - 1) * self.piece_step
+        self.panel_start = (self.patches_start + (weights.bands - 1) * self.band_step
                             + self.points * self.source_plane)
         self.scratch = Tensor(
             1, self.panel_start + weights.on_demand * (weights.band_size + weights.room))
-        self.channel_steps = offsets(weights.rows, 1)
+        self.channel_steps = offsets(weights.band, 1)
         self.source_rows = offsets(self.block, self.source_step)
         self.target_rows = offsets(self.block, self.target_step)
         self.max_parts = max(self.tiles // 4, ceil_div(target.pitch, PANEL))
@@ -78,8 +81,7 @@ cdef class WinogradCorrelate(Tiled):
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine, columns, tiles, some
         cdef real* products = at(self.scratch, job)
-        cdef Planes patches = Planes(NULL, self.source_step, self.source_plane)
-        cdef Index count = job.count * self.tiles, blocks, block, piece
+        cdef Index count = job.count * self.tiles, blocks, block, band
         share_product(count, self.target.pitch,
                       4 * count >= self.target.pitch and not self.weights.on_demand, job, &mine,
                       &columns)
@@ -90,42 +92,47 @@ cdef class WinogradCorrelate(Tiled):
             tiles.stop += mine.start
             while some.stop < columns.stop:
                 some = self.weights.next_columns(some, columns)
-                for piece in range(self.origins.shape[0]):
-                    patches.data = products + self.patches_start + piece * self.piece_step
-                    if some.start == columns.start:
-                        self.transform_source(job, tiles, piece, Span(0, self.source.pitch),
-                                              patches, self.bfloat16)
-                    self.add_piece(piece, patches.data, tiles.stop - tiles.start, some, products)
+                for band in range(self.weights.bands):
+                    self.add_band(job, band, tiles, some, some.start == columns.start)
                 if self.patch == 4:
                     restore_tiles(self, 2, 4, job, tiles, some, products - some.start)
                 else:
                     restore_tiles(self, 4, 6, job, tiles, some, products - some.start)
 
-    cdef void add_piece(self, Index piece, const real* patches, Index tiles, Span columns,
-                        real* products) noexcept nogil:
-        cdef Product p = empty_product()
-        cdef Index rows = self.weights.band, bands = ceil_div(self.weights.rows, rows), band, point
-        cdef Index plane = plane_size(rows * panel_step(self.target.pitch))
-        cdef const Index* used
+    cdef void add_band(self, const Job* job, Index band, Span tiles, Span columns,
+                       bint transform) noexcept nogil:
+        """Some in channels of one piece. Unless `transform`, their patches are there already."""
+        cdef real* products = at(self.scratch, job)
+        cdef Planes patches = Planes(products + self.patches_start + band * self.band_step,
+                                     self.source_step, self.source_plane)
+        cdef Index each = self.weights.bands // self.origins.shape[0], point
+        cdef Index first = band % each * self.inputs
+        cdef Index plane = plane_size(self.weights.band * panel_step(self.target.pitch))
+        cdef const Index* used = &self.used[band // each, 0]
         cdef const real* weights
-        p.a_rows, p.c_rows, p.bfloat16 = &self.source_rows[0], &self.target_rows[0], self.bfloat16
+        cdef Product p = empty_product()
+        if transform:
+            self.transform_source(job, tiles, band // each,
+                                  Span(first, min(first + self.inputs, self.source.pitch)), patches,
+                                  self.bfloat16)
+        weights = self.weights.ready(columns.start // PANEL, band, products + self.panel_start)
+        p.a_rows, p.a_steps = &self.source_rows[0], &self.channel_steps[0]
         p.b_step, p.b_panel = panel_step(self.target.pitch), self.weights.panel_size
-        p.a_steps, p.rows, p.columns = &self.channel_steps[0], tiles, columns.stop - columns.start
+        p.c_rows, p.bfloat16, p.accumulate = &self.target_rows[0], self.bfloat16, band > 0
+        p.rows, p.columns = tiles.stop - tiles.start, columns.stop - columns.start
+        p.depth = min(self.inputs, self.source.channels - first) >> self.bfloat16
+        p.in_runs = p.depth % RUN_STEPS == 0
         p.far_b = self.weights.size > NEAR_WEIGHTS and not self.weights.on_demand
-        for band in range(bands):
-            weights = self.weights.ready(columns.start // PANEL, piece * bands + band,
-                                         products + self.panel_start)
-            p.depth, used = min(rows, self.weights.rows - band * rows), &self.used[piece, 0]
-            p.accumulate, p.in_runs = piece + band > 0, p.depth % RUN_STEPS == 0
-            for point in range(self.points):
-                p.c = products + point * self.target_plane
-                if point == used[0]:
-                    p.a = patches + point * self.source_plane + band * rows
-                    p.b, used = weights + point * plane, used + 1
-                    p.wanted = Range(weights + used[0] * plane, plane if p.far_b else 0)
-                    multiply(&p)
-                elif not p.accumulate:
-                    memset(p.c, 0, tiles * self.target_step * sizeof(real))
+        for point in range(self.points):
+            p.a, p.c = patches.data + point * patches.plane, products + point * self.target_plane
+            if point == used[0]:
+                p.b, used = weights + point * plane, used + 1
+                p.wanted = Range(weights + used[0] * plane, plane if p.far_b else 0)
+                if self.weights.on_demand:
+                    p.wanted = Range(patches.data + used[0] * patches.plane, patches.plane)
+                multiply(&p)
+            elif not p.accumulate:
+                memset(p.c, 0, p.rows * self.target_step * sizeof(real))
 
 
 cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const Job* job,

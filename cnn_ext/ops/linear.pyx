@@ -9,7 +9,8 @@ from cnn_ext.tile.product cimport GATHER_FROM_ROWS, empty_product, multiply, off
 from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Product, share_product
 from cnn_ext.vectors.copying cimport Grid, grid, move
 from cnn_ext.vectors.simd cimport (
-    LANES, TILE_VECTORS, at, fetch, lane, load, only_first, real, relu, splat, sum_each, vec, vfma_into,
+    LANES, TILE_VECTORS, at, fetch, lane, load, only_first, real, relu, splat, sum_each, vec,
+    vfma_into,
 )
 
 cdef enum:

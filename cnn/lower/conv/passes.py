@@ -12,7 +12,7 @@ from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
 
 Direction = Literal["y", "dx", "dweight"]
-ONE_BLOCK, ONE_BLOCK_TILES = 400, 56  # the first is in pixels
+ONE_BLOCK, ONE_BLOCK_TILES = 400, 64  # the first is in pixels
 FEW_WEIGHTS = 32768  # these stay in cache once they are packed
 
 
