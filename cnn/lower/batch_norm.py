@@ -31,7 +31,7 @@ class PixelPasses:
     activation: tuple[int, float, float]
 
     def moments(self, x: Value, halved: Value | None) -> Op:
-        return self.kernels.NormMoments(x, halved)
+        return self.kernels.HalvedMoments(x, halved) if halved else self.kernels.NormMoments(x)
 
     def forward(self, x: Value, y: Value) -> Op:
         return self.kernels.NormForward((x, y), self.table, self.from_batch, *self.activation)

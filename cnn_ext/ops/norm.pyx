@@ -17,14 +17,13 @@ from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.ops.activations cimport HARDSWISH, HARDTANH, RELU, SILU, activate, differentiate
 from cnn_ext.vectors.bfloat16 cimport load_pairs, store_pairs
 from cnn_ext.vectors.simd cimport (
-    LANES, WIDE_LANES, at, claim, fetch, load, load_wide, real, splat,
-    splat_wide, store, store_wide, sums_at, unshared, vec, vector_start, vectors_in, whole_vectors,
-    wide,
+    LANES, WIDE_LANES, at, claim, fetch, load, load_wide, load_widened, real, splat, splat_wide,
+    store, store_wide, sums_at, unshared, vec, vector_start, vectors_in, vfma, whole_vectors, wide,
 )
 from cnn_ext.vectors.sums cimport PixelOp, next_run, sum_strided
 
 cdef enum:
-    FORWARD, SUMS, BACKWARD
+    FORWARD, HALVE, SUMS, BACKWARD
 
 cdef enum:
     FAR_REALS = 1 << 20  # a batch this large has left the cache when the next stage reads it
@@ -33,7 +32,7 @@ cdef enum:
 cdef struct Run:
     const real* x
     real* dy
-    real* out  # for the sums, dy as it comes
+    real* out  # or the dy to be halved
     vec p, q
     bint from_batch, halved_x, halved_dy
 
@@ -42,21 +41,12 @@ cdef inline vec load_kept(const real* values, Index i, bint halved) noexcept nog
     return load_pairs(values + (i >> 1)) if halved else load(values + i)
 
 
-cdef inline vec keep(real* halved, Index i, vec value) noexcept nogil:
-    """Returns what was stored, so that the sums are of the values that later passes see."""
-    store_pairs(halved + (i >> 1), value)
-    return load_pairs(halved + (i >> 1))
-
-
 cdef class NormMoments(PixelOp):
     """Partial sums of x - origin and of its square, in doubles. The origin is the first pixel."""
 
-    cdef Tensor halved
-
-    def __init__(self, Tensor x, Tensor halved=None):
-        super().__init__((x, halved or x), 2.5)
+    def __init__(self, Tensor x):
+        super().__init__((x,), 2.5)
         self.sums = Tensor(0, MOMENT_ROWS * x.pitch * sizeof(double) // sizeof(real))
-        self.halved, self.scratch = halved, halved and Tensor(1, max(2048, 8 * x.pitch))
 
     cdef void begin(self, const Job* job, Index offset) noexcept nogil:
         cdef double* sums = <double*>sums_at(self.sums, job)
@@ -73,14 +63,6 @@ cdef class NormMoments(PixelOp):
         cdef Moments even[2]  # two sets of sums, so that neither waits for its last addition
         cdef Moments odd[2]
         cdef int half
-        cdef real* rounded
-        cdef real* kept
-        if self.halved is not None:
-            rounded, kept = at(self.scratch, job), at(self.halved, job) + offset // 2
-            for v in range(pixels * pitch // LANES):
-                claim(kept + v * (LANES // 2) + FETCHED_AHEAD)
-                store(rounded + v * LANES, keep(kept, v * LANES, load(x + v * LANES)))
-            x = rounded
         for v in range(vectors_in(pitch)):
             start = vector_start(v, pitch)
             for half in range(LANES // WIDE_LANES):
@@ -99,6 +81,42 @@ cdef class NormMoments(PixelOp):
                        v * LANES - c)
                 add_to(sums + SQUARES * pitch + c, even[half].squares + odd[half].squares,
                        v * LANES - c)
+        sums[COUNT * pitch] += pixels
+
+
+cdef class HalvedMoments(NormMoments):
+    """Fills `halved`, and sums that. Beside its rounding, a run needs no double precision."""
+
+    cdef Tensor halved
+
+    def __init__(self, Tensor x, Tensor halved):
+        super().__init__(x)
+        self.halved, self.tensors = halved, (x, halved)
+
+    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
+        cdef const real* x = at(self.x, job) + offset
+        cdef real* kept = at(self.halved, job) + offset // 2
+        cdef double* sums = <double*>sums_at(self.sums, job)
+        cdef Index pitch = self.x.pitch, v, i, c
+        cdef real lanes[MOMENT_ROWS * LANES]
+        cdef vec origin, deviation, deviations, squares
+        for v in range(pitch // LANES):
+            for c in range(LANES):
+                lanes[c] = <real>sums[ORIGIN * pitch + v * LANES + c]
+            origin, deviations, squares = load(lanes), splat(0), splat(0)
+            for i in range(pixels):
+                fetch(x + next_run(pitch, pixels, v, i))
+                claim(kept + next_run(pitch, pixels, v, i) // 2)
+                c = i * pitch + v * LANES
+                store_pairs(kept + (c >> 1), load(x + c))
+                deviation = load_pairs(kept + (c >> 1)) - origin
+                deviations, squares = deviations + deviation, vfma(deviation, deviation, squares)
+            store(lanes + DEVIATIONS * LANES, deviations)
+            store(lanes + SQUARES * LANES, squares)
+            for i in range(DEVIATIONS, SQUARES + 1):
+                for c in range(LANES // WIDE_LANES):
+                    add_to(sums + i * pitch + v * LANES + c * WIDE_LANES,
+                           load_widened(lanes + i * LANES + c * WIDE_LANES), 0)
         sums[COUNT * pitch] += pixels
 
 
@@ -245,7 +263,11 @@ cdef class NormGradientSums(NormPass):
         self.sums = Tensor(0, self.x.channels, 2, 1, whole_vectors(self.x.pitch))
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        with_activation(self, job, offset, pixels, SUMS)
+        if self.second is self.x:
+            with_activation(self, job, offset, pixels, SUMS)
+        else:  # in one loop, each vector's chain of steps would be too long to overlap the next
+            with_activation(self, job, offset, pixels, HALVE)
+            visit_pixels(self, job, offset, pixels, SUMS, -1)
 
 
 cdef class NormBackward(NormPass):
@@ -281,7 +303,8 @@ cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index p
     cdef Index pitch = op.x.pitch, columns = op.table.shape[1], v, start, i
     cdef Channels c
     cdef vec gradient, dbeta, dgamma
-    if kind != SUMS and op.x.size * op.x.count > FAR_REALS and pitch == columns:
+    cdef bint far = op.x.size * op.x.count > FAR_REALS and pitch == columns
+    if kind == HALVE or (kind != SUMS and far):
         for i in range(pixels):
             for v in range(pitch // LANES):
                 start = i * pitch + v * LANES
@@ -315,14 +338,13 @@ cdef inline vec visit_vector(const Run* run, Channels c, Index here, Index ahead
         store(run.out + here, y if function < 0 else activate(function, y, run.p, run.q))
         return y
     fetch(run.dy + (ahead >> run.halved_dy))
-    dy = load(run.out + here) if kind == SUMS else load_kept(run.dy, here, run.halved_dy)
+    dy = load(run.out + here) if kind == HALVE else load_kept(run.dy, here, run.halved_dy)
     if function >= 0:
         dy = differentiate(function, y, dy, run.p, run.q)
     if kind == BACKWARD:
         store(run.out + here, (less_means(c, x, dy) if run.from_batch else dy) * c.scale)
-    elif run.halved_dy:
-        fetch(run.out + ahead)
-        dy = keep(run.dy, here, dy)
+    elif kind == HALVE:
+        store_pairs(run.dy + (here >> 1), dy)
     return dy
 
 
