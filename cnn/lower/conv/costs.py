@@ -11,7 +11,7 @@ Work = dict[str, float]
 # In cycles of a core that starts one vector FMA in each. `python -m benchmarks.costs` fits them.
 CYCLES: Work = {
     "tile FMA": 0.973,
-    "tile pair product": 1.13,
+    "tile pair product": 1.03,
     "FMA of a one-vector tile": 0.454,
     "FMA of a point": 0.15,
     "tile result": 2.67,
@@ -122,8 +122,8 @@ def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
         parts.append(work)
         packed += patch**2 * depth * vectors / (1 + bfloat16)
     blocks = max(tiles * source.count / 66, 1)
-    in_cache = p.direction == "dweight" or p.is_one_block(cpu, patch)
-    weights = _weights(p, cpu, packed, in_cache * p.conv.weight.size / cpu.lanes, blocks)
+    sums = (p.direction == "dweight") * p.conv.weight.size / cpu.lanes
+    weights = _weights(p, cpu, packed, sums, blocks)
     return _total(*parts, weights, _unpooling(p, cpu))
 
 

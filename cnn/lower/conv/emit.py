@@ -1,6 +1,7 @@
 """Each method's operations. A function adds those of one pass to a plan, under the name `what`."""
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +15,9 @@ from cnn.lower.conv.geometry import Walk
 from cnn.lower.conv.passes import Cpu, Pass, Scale
 from cnn.plan.builder import Plan
 from cnn_ext.engine import Op
+
+ONE_BLOCK, ONE_BLOCK_TILES = 400, 64  # the first is in pixels
+FEW_WEIGHTS = 32768  # these stay in cache once they are packed
 
 T = TypeVar("T")
 
@@ -157,9 +161,15 @@ def _shared(
 
 
 def _on_demand(plan: Plan, p: Pass, patch: int = 0) -> bool:
-    """Each thread needs panels of its own. This changes no bit, so it may follow their number."""
-    cpu = Cpu.of(plan)
-    return p.is_one_block(cpu, patch) and p.sides[1].pitch >= cpu.panel * runtime.max_threads
+    """Whether the batch is one block, which uses each packed panel once, on the thread that owns it.
+
+    This changes no bit of a result, and so may follow the number of threads.
+    """
+    conv, target = p.conv, p.sides[1]
+    side, most = (patch - 2, ONE_BLOCK_TILES) if patch else (1, ONE_BLOCK)
+    few = target.count * math.prod(-(-axis.outputs // side) for axis in conv.axes) <= most
+    wide = target.pitch >= plan.kernels.panel_columns * max(runtime.max_threads, 2)
+    return p.training and few and wide and conv.groups == 1 and conv.weight.size > FEW_WEIGHTS
 
 
 def _pack(

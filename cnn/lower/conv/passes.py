@@ -12,8 +12,6 @@ from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
 
 Direction = Literal["y", "dx", "dweight"]
-ONE_BLOCK, ONE_BLOCK_TILES = 400, 64  # the first is in pixels
-FEW_WEIGHTS = 32768  # these stay in cache once they are packed
 
 
 class Cpu(NamedTuple):
@@ -93,14 +91,6 @@ class Pass:
         if self.conv.pool:
             return [(down.paired(), across.paired())]
         return [(down.forward(), across.forward())]
-
-    def is_one_block(self, cpu: Cpu, patch: int = 0) -> bool:
-        """Whether it packs many weights for so few positions that each panel is used only once."""
-        conv, target = self.conv, self.sides[1]
-        side, most = (patch - 2, ONE_BLOCK_TILES) if patch else (1, ONE_BLOCK)
-        few = target.count * math.prod(-(-axis.outputs // side) for axis in conv.axes) <= most
-        wide = conv.groups == 1 and target.pitch >= 2 * cpu.panel
-        return self.training and few and wide and conv.weight.size > FEW_WEIGHTS
 
     @property
     def dense(self) -> tuple[Value, Value]:
