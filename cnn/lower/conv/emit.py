@@ -12,7 +12,7 @@ from cnn.core import runtime
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.lower.conv.geometry import Walk
-from cnn.lower.conv.passes import Cpu, Pass, Scale
+from cnn.lower.conv.passes import Pass, Scale
 from cnn.plan.builder import Plan
 from cnn_ext.engine import Op
 
