@@ -161,7 +161,7 @@ def _shared(
 
 
 def _on_demand(plan: Plan, p: Pass, patch: int = 0) -> bool:
-    """Whether the batch is one block, which uses each packed panel once, on the thread that owns it.
+    """Whether the batch is one block, so that each panel is used once, by the thread that packs it.
 
     This changes no bit of a result, and so may follow the number of threads.
     """
