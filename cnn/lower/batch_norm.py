@@ -40,6 +40,7 @@ class PixelPasses:
         return self.kernels.NormGradientSums(tensors, self.table, self.from_batch, *self.activation)
 
     def backward(self, x: Value, dy: Value, dx: Value) -> Op:
+        """A halved dy is behind the activation already."""
         activation = self.activation if dy.pitch == dx.pitch else NO_ACTIVATION
         return self.kernels.NormBackward((x, dy, dx), self.table, self.from_batch, *activation)
 

@@ -37,7 +37,7 @@ class Plan:
     def __init__(self, kernels: Kernels, dtype: np.dtype[Any], batch: int, training: bool) -> None:
         self.kernels, self.dtype, self.batch, self.training = kernels, dtype, batch, training
         self.lanes: int = kernels.lanes
-        self.bfloat16 = False  # whether operands of products, and what a batch norm keeps, may be
+        self.bfloat16 = False  # for the operands of products, and for what a batch norm keeps
         self.padded = True  # whether channels are padded to whole vectors
         self.planar = False  # whether a sample is (1, channels, pixels), for a lone norm
         self.name = ""  # of the layer being added, for the profile

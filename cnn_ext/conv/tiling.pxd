@@ -21,7 +21,7 @@ cdef class Tiled(Op):
     cdef Tensor source, target
     cdef Positions down, across
     cdef const Index[:, ::1] origins  # the row and column that each piece of the kernel reads first
-    cdef const Index[:, ::1] used  # each piece's points that count, and then the number of points
+    cdef const Index[:, ::1] used  # each piece's points that count; `points` marks the end
     cdef const Index[::1] ys, xs  # the first output of each row and column of tiles
     cdef int side, patch  # of a tile, and of what it reads
     cdef bint bfloat16

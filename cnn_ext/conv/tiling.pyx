@@ -32,10 +32,11 @@ cdef class Tiled(Op):
         self.patch, self.points, self.side = patch, patch * patch, patch - 2
         pieces = [(y, x) for y in down.pieces() for x in across.pieces()]
         self.origins = np.array([(y.offset, x.offset) for y, x in pieces], np.intp)
-        self.used = used = np.full((len(pieces), self.points + 1), self.points, np.intp)
+        used = np.full((len(pieces), self.points + 1), self.points, np.intp)
         for row, (y, x) in zip(used, pieces):
             points = np.arange(self.points).reshape(patch, -1)[:y.points(patch), :x.points(patch)]
             row[:points.size] = points.ravel()
+        self.used = used
         self.ys = np.array(down.tile_starts(self.side), np.intp)
         self.xs = np.array(across.tile_starts(self.side), np.intp)
         self.tiles_across, self.bfloat16 = len(self.xs), bfloat16
@@ -114,7 +115,7 @@ cdef class WinogradWeights(PackWeights):
         self.band = min(self.rows, <Index>BAND) if self.on_demand else self.rows
         self.bands = self.taps.shape[0] // 9 * ceil_div(self.rows, self.band)
         self.band_size = self.patch * self.patch * plane_size(self.band * step)
-        self.room = 9 * plane_size(BAND * step << self.bfloat16)
+        self.room = 9 * plane_size((BAND * step) << self.bfloat16)
 
     cdef void pack(self, Index panel, Index band, real* target, real* room) noexcept nogil:
         cdef Index step = panel_step(self.columns), each = ceil_div(self.rows, self.band)
@@ -123,10 +124,11 @@ cdef class WinogradWeights(PackWeights):
         cdef Span channels
         while row < stop:
             rows = min(stop - row, <Index>BAND)
-            channels = Span(row << self.bfloat16, row + rows << self.bfloat16)
+            channels = Span(row << self.bfloat16, (row + rows) << self.bfloat16)
             for tap in range(9):
                 if self.taps[first + tap] < 0:
-                    memset(room + tap * tap_step, 0, (rows * step << self.bfloat16) * sizeof(real))
+                    memset(room + tap * tap_step, 0,
+                           ((rows * step) << self.bfloat16) * sizeof(real))
                 else:
                     self.copy_tap(panel, first + tap, channels, room + tap * tap_step)
             self.transform_rows(room, rows, target)

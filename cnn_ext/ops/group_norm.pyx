@@ -54,8 +54,8 @@ cdef class GroupNormForward(GroupOp):
         cdef const real* x = at(self.x, job) + row * width
         cdef real* y = at(self.y, job) + row * width
         cdef Channels c
-        c.mean, c.inverse_std = splat(0), splat(1)
-        statistics[0] = <real>(sums_of(x, NULL, size, c).plain / size)
+        c.mean, c.inverse_std = splat(x[0]), splat(1)  # so that a constant group sums to exactly 0
+        statistics[0] = <real>(x[0] + sums_of(x, NULL, size, c).plain / size)
         c.mean = splat(statistics[0])
         statistics[1] = <real>(1 / sqrt(sums_of(x, NULL, size, c).weighted / size + self.eps))
         for member in range(self.members):

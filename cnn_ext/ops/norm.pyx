@@ -32,7 +32,7 @@ cdef enum:
 cdef struct Run:
     const real* x
     real* dy
-    real* out  # or the dy to be halved
+    real* last  # y, dx, or the dy to be halved
     vec p, q
     bint from_batch, halved_x, halved_dy
 
@@ -227,20 +227,21 @@ cdef class NormStatistics(NormTable):
 cdef class NormPass(PixelOp):
     """An `activation` may follow, as in activations.pxd. The backward passes find its slope from x.
 
-    Unless `from_batch`, the statistics are constants. A tensor with a smaller pitch than the last
-    is halved.
+    Unless `from_batch`, the statistics are constants. The last tensor is whole, and gives the
+    sizes. One before it with a smaller pitch is halved.
     """
 
     cdef const real[:, ::1] table
-    cdef Tensor first, second
+    cdef Tensor kept_x, kept_dy, last
     cdef int activation
     cdef real p, q
     cdef bint from_batch
 
     def __init__(self, tuple tensors, const real[:, ::1] table, bint from_batch=False,
                  int activation=-1, real p=0, real q=0):
-        super().__init__(tensors[::-1], len(set(tensors)) + 6 * (activation == SILU))
-        self.tensors, self.first, self.second = tensors, tensors[0], tensors[1]
+        self.kept_x, self.kept_dy, self.last = tensors[0], tensors[1], tensors[len(tensors) - 1]
+        super().__init__((self.last,), len(set(tensors)) + 6 * (activation == SILU))
+        self.tensors = tensors
         self.table, self.from_batch = table, from_batch
         self.activation, self.p, self.q = activation, p, q
 
@@ -263,7 +264,7 @@ cdef class NormGradientSums(NormPass):
         self.sums = Tensor(0, self.x.channels, 2, 1, whole_vectors(self.x.pitch))
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        if self.second is self.x:
+        if self.kept_dy is self.last:
             with_activation(self, job, offset, pixels, SUMS)
         else:  # in one loop, each vector's chain of steps would be too long to overlap the next
             with_activation(self, job, offset, pixels, HALVE)
@@ -294,16 +295,17 @@ cdef inline void with_activation(NormPass op, const Job* job, Index offset, Inde
 cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index pixels, int kind,
                               int function) noexcept nogil:
     """Main memory is quickest in order. Else a vector of channels keeps its columns at hand."""
-    cdef bint halved_x = op.first.pitch < op.x.pitch, halved_dy = op.second.pitch < op.x.pitch
-    cdef Run run = Run(at(op.first, job) + (offset >> halved_x),
-                       at(op.second, job) + (offset >> halved_dy), at(op.x, job) + offset,
+    cdef bint halved_x = op.kept_x.pitch < op.last.pitch
+    cdef bint halved_dy = op.kept_dy.pitch < op.last.pitch
+    cdef Run run = Run(at(op.kept_x, job) + (offset >> halved_x),
+                       at(op.kept_dy, job) + (offset >> halved_dy), at(op.last, job) + offset,
                        splat(op.p), splat(op.q), op.from_batch, halved_x, halved_dy)
     cdef const real* table = &op.table[0, 0]
     cdef real* sums
-    cdef Index pitch = op.x.pitch, columns = op.table.shape[1], v, start, i
+    cdef Index pitch = op.last.pitch, columns = op.table.shape[1], v, start, i
     cdef Channels c
     cdef vec gradient, dbeta, dgamma
-    cdef bint far = op.x.size * op.x.count > FAR_REALS and pitch == columns
+    cdef bint far = op.last.size * op.last.count > FAR_REALS and pitch == columns
     if kind == HALVE or (kind != SUMS and far):
         for i in range(pixels):
             for v in range(pitch // LANES):
@@ -322,7 +324,7 @@ cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index p
                 dbeta = dbeta + gradient
                 dgamma = dgamma + gradient * xhat(c, load_kept(run.x, i * pitch + start, halved_x))
             else:
-                claim(run.out + next_run(pitch, pixels, v, i))
+                claim(run.last + next_run(pitch, pixels, v, i))
         if kind == SUMS:
             sums = sums_at(op.sums, job) + start
             store(sums, load(sums) + unshared(v, pitch, dbeta))
@@ -335,14 +337,14 @@ cdef inline vec visit_vector(const Run* run, Channels c, Index here, Index ahead
     cdef vec x = load_kept(run.x, here, run.halved_x), y = normalised(c, x), dy
     fetch(run.x + (ahead >> run.halved_x))
     if kind == FORWARD:
-        store(run.out + here, y if function < 0 else activate(function, y, run.p, run.q))
+        store(run.last + here, y if function < 0 else activate(function, y, run.p, run.q))
         return y
     fetch(run.dy + (ahead >> run.halved_dy))
-    dy = load(run.out + here) if kind == HALVE else load_kept(run.dy, here, run.halved_dy)
+    dy = load(run.last + here) if kind == HALVE else load_kept(run.dy, here, run.halved_dy)
     if function >= 0:
         dy = differentiate(function, y, dy, run.p, run.q)
     if kind == BACKWARD:
-        store(run.out + here, (less_means(c, x, dy) if run.from_batch else dy) * c.scale)
+        store(run.last + here, (less_means(c, x, dy) if run.from_batch else dy) * c.scale)
     elif kind == HALVE:
         store_pairs(run.dy + (here >> 1), dy)
     return dy

@@ -255,3 +255,13 @@ def test_a_linear_layer_whose_weights_do_not_fit_the_cache(kernel_set, inputs, b
     layer, x, dy = make_case(cnn.Linear(inputs, 530), (batch, inputs))
     with split("as shipped", 3):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
+
+
+def test_packing_on_demand_does_not_follow_the_number_of_threads(kernel_set):
+    layers = cnn.BatchNorm2d(128), cnn.Conv2d(128, 384, 1)
+    model, x, dy = make_case(cnn.Sequential(*layers), (16, 128, 5, 5))
+    results = []
+    for threads in 2, 3, 13:
+        with split("as shipped", threads):
+            results.append(passes(copy.deepcopy(model), x, dy))
+        assert_same_bits(results[-1], results[0])

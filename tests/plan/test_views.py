@@ -104,3 +104,7 @@ def test_a_lone_group_norm_works_on_planes(kernel_set, groups, shape, arrange, h
     assert_all_close(actual, reference.passes(layer, x, dy))
     assert is_channels_last(actual["y"]) == (arrange is channels_last)
     assert is_channels_last(actual["dx"]) == (arrange is channels_last)
+
+
+def test_a_lone_group_norm_gives_a_constant_input_no_spread(kernel_set):
+    assert not cnn.GroupNorm(4, 16)(np.full((1, 16, 64, 64), 1000.1, np.float32)).any()

@@ -28,3 +28,4 @@ epochs: 19
 min_steps: 1000
 batch_size: 256
 validation: 0  # the rate falls to zero, so the last epoch is the one to keep
+precision: auto

@@ -87,9 +87,10 @@ def _lower(
         if bias and plan.learns(bias):
             plan.add_sums(kernels.BiasGradient(dy, argmax), bias, "dbias")
         if x.needs_gradient:
-            dx, earlier = plan.value(x.shape), None if pool else plan.take_gradient(x)
+            dx = plan.value(x.shape)
+            earlier = None if pool else plan.take_gradient(x)  # argmax has no epilogue
             adding = earlier and kernels.Epilogue(residual=earlier)
-            add_pass(plan, Pass(conv, backward, dy, dx, True, adding), "dx")
+            add_pass(plan, Pass(conv, backward, dy, dx, training=True, epilogue=adding), "dx")
             plan.send(x, dx)
 
     plan.on_backward(y, add_backward, relu=bool(activation) and not later and not pool)

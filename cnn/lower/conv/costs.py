@@ -39,6 +39,7 @@ CYCLES: Work = {
     "patch": 3.71,
     "unpooled vector": 4.0,
 }
+BLOCK_TILES = 66  # Winograd's weights are read once for so many
 CACHED_BYTES = 2**20  # of one layer's weights; more come from the level-3 cache or main memory
 
 
@@ -105,7 +106,7 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
 
 def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
     source, target = p.sides
-    vectors, parts, packed = target.pitch / cpu.lanes, [], 0.0
+    vectors, parts, packed, blocks = target.pitch / cpu.lanes, [], 0.0, 1.0
     for walks in p.walks():
         tiles = math.prod(len(walk.tile_starts(patch - 2)) for walk in walks)
         pieces = math.prod(len(walk.pieces()) for walk in walks)
@@ -121,7 +122,7 @@ def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
         work |= {f"{patch}×{patch} input point": inputs, f"{patch}×{patch} output point": outputs}
         parts.append(work)
         packed += patch**2 * depth * vectors / (1 + bfloat16)
-    blocks = max(tiles * source.count / 66, 1)
+        blocks = max(blocks, tiles * source.count / BLOCK_TILES)
     sums = (p.direction == "dweight") * p.conv.weight.size / cpu.lanes
     weights = _weights(p, cpu, packed, sums, blocks)
     return _total(*parts, weights, _unpooling(p, cpu))

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cnn.core import runtime
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.lower.conv.geometry import Walk
@@ -30,7 +29,7 @@ def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
         return
     for down, across in p.walks():
         taps = _taps(p, down, across)
-        weights = _pack(plan, p, taps, 0, bfloat16, _on_demand(plan, p))
+        weights = _pack(plan, p, taps, bfloat16=bfloat16, on_demand=_on_demand(plan, p))
         op = kernels.Correlate(*p.dense, down, across, groups, weights, _epilogue(plan, p))
         plan.add(op, what, _flops(p, down, across))
 
@@ -42,7 +41,9 @@ def winograd(plan: Plan, p: Pass, what: str, patch: int, bfloat16: bool = False)
         if p.direction == "dweight":
             _add_sums(plan, p, kernels.WinogradWeightGradient(*given, taps, bfloat16, zeros), what)
             continue
-        weights = _pack(plan, p, taps, patch, bfloat16, _on_demand(plan, p, patch))
+        weights = _pack(
+            plan, p, taps, patch, bfloat16=bfloat16, on_demand=_on_demand(plan, p, patch)
+        )
         op = kernels.WinogradCorrelate(*given, weights, p.epilogue, zeros)
         plan.add(op, what, _flops(p, *walks))
 
@@ -161,14 +162,11 @@ def _shared(
 
 
 def _on_demand(plan: Plan, p: Pass, patch: int = 0) -> bool:
-    """Whether the batch is one block, so that each panel is used once, by the thread that packs it.
-
-    This changes no bit of a result, and so may follow the number of threads.
-    """
+    """Whether the batch is one block, so that each packed panel is used once."""
     conv, target = p.conv, p.sides[1]
     side, most = (patch - 2, ONE_BLOCK_TILES) if patch else (1, ONE_BLOCK)
     few = target.count * math.prod(-(-axis.outputs // side) for axis in conv.axes) <= most
-    wide = target.pitch >= plan.kernels.panel_columns * max(runtime.max_threads, 2)
+    wide = target.pitch >= 2 * plan.kernels.panel_columns
     return p.training and few and wide and conv.groups == 1 and conv.weight.size > FEW_WEIGHTS
 
 
@@ -177,6 +175,7 @@ def _pack(
     p: Pass,
     taps: Array,
     patch: int = 0,
+    *,
     bfloat16: bool = False,
     on_demand: bool = False,
 ) -> Any:
