@@ -11,6 +11,7 @@ from cnn.lower.rearrange import with_gradients
 from cnn.plan.builder import Plan, Value
 
 Rule = Callable[[Value], Value]
+ONE_SLOPE = ("relu", "hardtanh", "hardsigmoid")  # those that slopes.pyx has loops for
 
 
 def activation_of(plan: Plan, node: Node) -> tuple[int, float, float]:
@@ -23,10 +24,24 @@ def lower_unary(plan: Plan, node: Node, x: Value) -> Value:
     if node.op == "pow":
         return _power(plan, x, node.arguments["exponent"])
     function, *arguments = activation_of(plan, node)
+    if node.op in ONE_SLOPE and x.needs_gradient and not plan.padded:
+        return _keeping_bits(plan, x, function, *arguments)
     y = plan.pointwise(node.op, x, arguments=arguments)
     kept = y if plan.kernels.follows_from_output(function) else x
     gradient = partial(plan.pointwise, f"{node.op}_gradient", kept, arguments=arguments)
     return with_gradients(plan, y, (x, gradient))
+
+
+def _keeping_bits(plan: Plan, x: Value, function: int, p: float, q: float) -> Value:
+    runs = math.ceil(x.size / (plan.lanes * plan.kernels.SLOPE_RUN))
+    flat = plan.value((runs * plan.lanes,))
+
+    def through(source: Value, backward: bool) -> Value:
+        target = plan.value(x.shape)
+        plan.add(plan.kernels.Slopes(source, flat, target, function, p, q, backward))
+        return target
+
+    return with_gradients(plan, through(x, False), (x, partial(through, backward=True)))
 
 
 def _power(plan: Plan, x: Value, exponent: float) -> Value:

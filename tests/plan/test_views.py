@@ -108,3 +108,19 @@ def test_a_lone_group_norm_works_on_planes(kernel_set, groups, shape, arrange, h
 
 def test_a_lone_group_norm_gives_a_constant_input_no_spread(kernel_set):
     assert not cnn.GroupNorm(4, 16)(np.full((1, 16, 64, 64), 1000.1, np.float32)).any()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("how", [("as shipped", 1), ("shared out", 3)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 17), (1, 480), (2, 481), (3, 7, 19, 23)], ids=str)
+@pytest.mark.parametrize("make", [cnn.ReLU, cnn.ReLU6, cnn.Hardtanh, cnn.Hardsigmoid])
+def test_an_activation_with_one_slope_needs_neither_x_nor_y_later(kernel_set, make, shape, how):
+    layer, x, dy = make_case(make(), shape)
+    x *= 4
+    expected = reference.passes(layer, x, dy)
+    with split(*how):
+        y = layer.forward(x)
+        actual = {"y": y.copy()}
+        x[...] = y[...] = np.nan
+        actual["dx"] = layer.backward(dy)
+    assert_all_close(actual, {key: expected[key] for key in actual})

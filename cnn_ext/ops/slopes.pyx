@@ -1,0 +1,68 @@
+# A lone activation that is flat or has one slope. Its backward pass needs one bit of each value,
+# which spares a copy of x. Each lane gathers the bits of a run of vectors.
+
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
+from cnn_ext.ops.activations cimport HARDSIGMOID, HARDTANH, RELU, activate, differentiate
+from cnn_ext.vectors.simd cimport (
+    LANES, at, equal, load, load_bits, mask, real, real_bits, splat, store, store_bits, vec,
+    vector_start, vectors_in, vselect,
+)
+
+cpdef enum:
+    SLOPE_RUN = 30  # vectors whose bits fit a lane
+
+
+cdef class Slopes(Op):
+    """y and `flat` from x or, `backward`, dx from dy and `flat`. A set bit means a slope of 0."""
+
+    cdef Tensor source, flat, target
+    cdef int function
+    cdef real p, q
+    cdef bint backward
+
+    def __init__(self, Tensor source, Tensor flat, Tensor target, int function, real p, real q,
+                 bint backward):
+        self.source, self.flat, self.target = self.tensors = source, flat, target
+        self.function, self.p, self.q, self.backward = function, p, q, backward
+        self.max_parts = ceil_div(vectors_in(source.size), SLOPE_RUN)
+        self.cost = 6.0 * source.count * source.size / LANES
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(job.count * self.max_parts, job.part, job.parts)
+        cdef Index n = mine.start // self.max_parts, run = mine.start % self.max_parts, _
+        for _ in range(mine.start, mine.stop):
+            if self.backward:
+                visit(self, job, n, run, self.function, True)
+            elif self.function == RELU:
+                visit(self, job, n, run, RELU, False)
+            elif self.function == HARDTANH:
+                visit(self, job, n, run, HARDTANH, False)
+            else:
+                visit(self, job, n, run, HARDSIGMOID, False)
+            run += 1
+            if run == self.max_parts:
+                n, run = n + 1, 0
+
+
+cdef inline void visit(Slopes op, const Job* job, Index n, Index run, int function,
+                       bint backward) noexcept nogil:
+    cdef Index size = op.source.size, v, i
+    cdef const real* source = at(op.source, job) + n * size
+    cdef real* target = at(op.target, job) + n * size
+    cdef real_bits* flat = <real_bits*>at(op.flat, job) + n * op.flat.size + run * LANES
+    cdef vec p = splat(op.p), q = splat(op.q), zero = splat(0), value
+    cdef vec slope = splat(1.0 / 6 if function == HARDSIGMOID else 1)
+    cdef mask bits = load_bits(flat) if backward else <mask>zero
+    cdef int place = 0
+    for v in range(run * SLOPE_RUN, min((run + 1) * SLOPE_RUN, vectors_in(size))):
+        i = vector_start(v, size)
+        value = load(source + i)
+        if backward:
+            store(target + i, vselect(((bits >> place) & 1) - 1, value * slope, zero))
+        else:
+            store(target + i, activate(function, value, p, q))
+            value = differentiate(function, value, splat(1), p, q)
+            bits = bits | (equal(value, zero) & (1 << place))
+        place += 1
+    if not backward:
+        store_bits(flat, bits)
