@@ -33,7 +33,15 @@ class Outline:
 
     graph: Graph
     largest_batch: int
+    last_view: tuple[Hashable, View] = None, View()  # with the layout that it was chosen for
     bytes = 0
+
+    def view_for(self, x: Array) -> View:
+        layout, (seen, view) = (len(x), x.strides, x.itemsize), self.last_view
+        if layout != seen:
+            view = view_for(self.graph, x)
+            self.last_view = layout, view
+        return view
 
 
 @dataclass
@@ -107,7 +115,7 @@ class Runner:
         results = [empty_beside(batches[0], check_size((count, *y.shape))) for y in graph.outputs]
         if not count:
             return _packed(results, graph.several)
-        view = view_for(graph, batches[0])
+        view = traced.view_for(batches[0])
         x, *others = inputs = [view.of(batch) for batch in batches]
         # Capacities go up in powers of four, so that any mix of batch sizes needs few plans.
         capacity = min(4 ** (((count - 1).bit_length() + 1) // 2), traced.largest_batch)
@@ -144,12 +152,13 @@ class Runner:
 
     def forward(self, layer: Traceable, inputs: tuple[Any, ...]) -> Any:
         batches = as_batches(inputs)
-        graph, count = self._traced(layer, batches, True).graph, len(batches[0])
+        traced, count = self._traced(layer, batches, True), len(batches[0])
+        graph = traced.graph
         shapes = [(count, *y.shape) for y in graph.outputs]
         follows_another = self._pending is not None and not self._pending.answered
         self._pending, session, view = None, None, View()
         if count:
-            view = view_for(graph, batches[0])
+            view = traced.view_for(batches[0])
             x, *_ = viewed = [view.of(batch) for batch in batches]
             session = self._training.get(
                 (view.key, *(batch.shape for batch in batches)),

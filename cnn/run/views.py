@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ def is_channels_last(array: Array) -> bool:
     return array.ndim == 4 and array.strides[1] < array.strides[3]
 
 
+@lru_cache(maxsize=64)
+def _undoing(order: Shape) -> Shape:
+    return tuple(map(order.index, range(len(order))))
+
+
 def order_of(x: Array, planar: bool) -> Shape:
     """Channels-last in, channels-last out, as in PyTorch: neither needs transposing."""
     if planar:
@@ -40,8 +46,8 @@ def empty_beside(
     ahead of the next load, modulo a page, stalls it.
     """
     if order:
-        stored = empty_beside(x, tuple(shape[axis] for axis in order), dtype)
-        return stored.transpose([order.index(axis) for axis in range(len(order))])
+        stored = empty_beside(x, itemgetter(*order)(shape), dtype)
+        return stored.transpose(_undoing(order))
     if (size := math.prod(shape)) < LARGE_RESULT:
         return np.empty(shape, dtype)
     memory = np.empty(size * dtype.itemsize + PAGE, np.uint8)
@@ -136,7 +142,7 @@ class Lines(View):
     def __init__(self, order: Shape, merged: int) -> None:
         self.order, self.merged = order, merged
         self._there = (0, *(axis + 1 for axis in order))
-        self._back = tuple(map(self._there.index, range(len(self._there))))
+        self._back = _undoing(self._there)
 
     def lines(self, shape: Shape) -> tuple[Shape, Shape]:
         """A sample's sizes in that order, and as (1, lines, length)."""
