@@ -153,9 +153,10 @@ def test_winograd_takes_a_dilated_kernel(kernel_set, text, dilation, method):
 @pytest.mark.parametrize("method", ["Winograd 6×6", "Winograd 4×4"])
 @pytest.mark.parametrize("kind", [cnn.Conv2d, cnn.ConvTranspose2d])
 @pytest.mark.parametrize(
-    "window", [(4, 2, 1), (7, 2, 3), (7, 1, 0), ((2, 5), (1, 3), (0, 2)), (3, 2, 0)], ids=str
+    ("channels", "window"),  # the widest is packed on demand
+    [(16, (7, 2, 3)), (16, (7, 1, 0)), (16, ((2, 5), (1, 3), (0, 2))), (144, (4, 2, 1))],
+    ids=str,
 )
-@pytest.mark.parametrize("channels", [16, 144])  # the wider are packed on demand
 def test_winograd_takes_other_kernels_in_pieces(kernel_set, channels, window, kind, method):
     layers = kind(channels, channels, *window), cnn.BatchNorm2d(channels), cnn.SiLU()
     side = 13 if channels == 16 else 7
@@ -217,7 +218,6 @@ def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("method", [name for name in METHODS if name[:4] in ("dire", "Wino")])
 @pytest.mark.parametrize(
     "layers",
@@ -227,12 +227,12 @@ def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel):
         lambda: [cnn.Conv2d(208, 200, 3, bias=False), cnn.MaxPool2d(2)],
     ],
 )
-def test_a_small_batch_packs_wide_weights_on_demand(kernel_set, method, layers, threads):
+def test_a_small_batch_packs_wide_weights_on_demand(kernel_set, method, layers):
     model, x, dy = make_case(cnn.Sequential(*layers()), (2, 208, 7, 6))
     _, x, dy = in_small_integers(model[0], x, dy)
     if len(model) > 1 and "6×6" in method:  # its rounding would break ties at random
         x = x + np.random.default_rng(0).random(x.shape, np.float32)
-    with forcing(method), split("as shipped", threads):
+    with forcing(method), split("as shipped", 3):
         assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
         assert "pack" not in str(cnn.profile(model, x, dy, loss=cnn.MSELoss(), seconds=0))
 

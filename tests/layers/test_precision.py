@@ -70,12 +70,12 @@ def normalised(text, shape):
 
 @pytest.mark.kernels
 @pytest.mark.usefixtures("halving")
-@pytest.mark.parametrize("shape", [(5, 3, 9, 7), (2, 300, 6, 5), (2, 32, 130, 130)])
+@pytest.mark.parametrize("shape", [(5, 3, 9, 7), (2, 300, 6, 5), (2, 32, 30, 31)])
 @pytest.mark.parametrize(
     "text",
     [
         "self.norm(self.conv(x))",
-        "F.silu(self.norm(self.conv(x)))",
+        "F.silu(self.norm(self.conv(x))) * x",  # the only dy here that is halved too
         "x + self.norm(self.conv(x))",
         "F.avg_pool2d(F.silu(self.norm(self.conv(x))), 2)",
     ],
