@@ -6,6 +6,7 @@ and the kernels trust them.
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from cnn.core.arguments import LARGEST, Shape, choice, flag, number, numbers, whole_number
@@ -260,3 +261,9 @@ def make(op: str, *inputs: Node, **arguments: Any) -> Node:
     node = Node(op, inputs, arguments)
     node.shape = shape_of(node)
     return node
+
+
+@lru_cache(maxsize=64)  # a lone layer asks on every call
+def inverse(axes: Shape) -> Shape:
+    """The permutation that undoes `axes`."""
+    return tuple(map(axes.index, range(len(axes))))

@@ -8,12 +8,11 @@ import numpy as np
 from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.graph.node import Node
-from cnn.lower.pointwise import activation_of
+from cnn.lower.pointwise import NO_ACTIVATION, activation_of
 from cnn.plan.builder import Plan, Value
 from cnn_ext.engine import Op
 from cnn_ext.kernels import Kernels
 
-NO_ACTIVATION = -1, 0, 0
 HALVE_FROM_VALUES = 2**18  # a smaller batch stays in cache
 
 

@@ -11,6 +11,7 @@ from cnn.lower.rearrange import with_gradients
 from cnn.plan.builder import Plan, Value
 
 Rule = Callable[[Value], Value]
+NO_ACTIVATION = -1, 0, 0
 ONE_SLOPE = ("relu", "hardtanh", "hardsigmoid")  # those that slopes.pyx has loops for
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from cnn.core.arguments import Shape
 from cnn.core.arrays import CACHE_LINE, FLOAT32, Array
 from cnn.graph.node import Graph, Node, in_order
-from cnn.graph.shapes import POOLS, UNARY, make, shape_of
+from cnn.graph.shapes import POOLS, UNARY, inverse, make, shape_of
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 FULL_LANES = 16  # of the widest vector
@@ -23,11 +23,6 @@ MOVES = ("reshape", "permute", "slice", "pad")
 
 def is_channels_last(array: Array) -> bool:
     return array.ndim == 4 and array.strides[1] < array.strides[3]
-
-
-@lru_cache(maxsize=64)
-def _undoing(order: Shape) -> Shape:
-    return tuple(map(order.index, range(len(order))))
 
 
 def order_of(x: Array, planar: bool) -> Shape:
@@ -47,7 +42,7 @@ def empty_beside(
     """
     if order:
         stored = empty_beside(x, itemgetter(*order)(shape), dtype)
-        return stored.transpose(_undoing(order))
+        return stored.transpose(inverse(order))
     if (size := math.prod(shape)) < LARGE_RESULT:
         return np.empty(shape, dtype)
     memory = np.empty(size * dtype.itemsize + PAGE, np.uint8)
@@ -142,7 +137,7 @@ class Lines(View):
     def __init__(self, order: Shape, merged: int) -> None:
         self.order, self.merged = order, merged
         self._there = (0, *(axis + 1 for axis in order))
-        self._back = _undoing(self._there)
+        self._back = inverse(self._there)
 
     def lines(self, shape: Shape) -> tuple[Shape, Shape]:
         """A sample's sizes in that order, and as (1, lines, length)."""
@@ -162,7 +157,7 @@ class Lines(View):
         source, (last,) = Node("input", shape=x.shape[1:]), graph.outputs
         stored = make("permute", source, axes=(1, 2, 0))
         stored = make("reshape", stored, shape=self.lines(graph.inputs[0].shape)[0])
-        result = make("permute", stored, axes=tuple(np.argsort(self.order).tolist()))
+        result = make("permute", stored, axes=inverse(self.order))
         for node in graph.nodes[1:]:
             result = replace(node, inputs=(result,))
         result = make("permute", result, axes=self.order)

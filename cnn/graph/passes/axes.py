@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from cnn.graph.node import Graph, Node
-from cnn.graph.shapes import BINARY, REDUCTIONS, UNARY, shape_of
+from cnn.graph.shapes import BINARY, REDUCTIONS, UNARY, inverse, shape_of
 
 Axes = tuple[int, ...]
 
@@ -41,7 +41,7 @@ def move_permutes(graph: Graph) -> Graph:
             return node
         # The node's axes, in the order that its largest input really has them.
         _, axes = _source(max(node.inputs, key=lambda source: source.size))
-        order = _inverse(axes)
+        order = inverse(axes)
         if node.op in ALONG_FIRST_AXIS:
             order = tuple(sorted(order, key=lambda axis: axis != node.arguments["axis"]))
         if order == tuple(sorted(order)):
@@ -49,7 +49,7 @@ def move_permutes(graph: Graph) -> Graph:
         inputs = tuple(permuted(source, order) for source in node.inputs)
         moved = replace(node, inputs=inputs, arguments=_reordered(node.arguments, order))
         moved.shape = shape_of(moved)
-        return permuted(moved, _inverse(order))
+        return permuted(moved, inverse(order))
 
     return graph.rewritten(rule)
 
@@ -59,10 +59,6 @@ def _source(node: Node) -> tuple[Node, Axes]:
     if node.op == "permute":
         return node.inputs[0], node.arguments["axes"]
     return node, tuple(range(len(node.shape)))
-
-
-def _inverse(axes: Axes) -> Axes:
-    return tuple(map(axes.index, range(len(axes))))
 
 
 def _reordered(arguments: dict[str, Any], order: Axes) -> dict[str, Any]:

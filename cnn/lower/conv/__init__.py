@@ -7,7 +7,7 @@ from cnn.lower import batch_norm
 from cnn.lower.conv.geometry import Axis
 from cnn.lower.conv.methods import add_pass
 from cnn.lower.conv.passes import Convolution, Direction, Pass, Scale
-from cnn.lower.pointwise import activation_of, lower_unary
+from cnn.lower.pointwise import NO_ACTIVATION, activation_of, lower_unary
 from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
 
@@ -63,7 +63,7 @@ def _lower(
     activation = next((one for one in node.fused if one.op in shapes.UNARY), None)
     # Only ReLU's slope follows from what the epilogue stores.
     later = activation if activation and y.needs_gradient and activation.op != "relu" else None
-    function, p, q = activation_of(plan, activation) if activation and not later else (-1, 0, 0)
+    function, p, q = activation_of(plan, activation) if activation and not later else NO_ACTIVATION
     scale, shift, table = None, bias.storage if bias else None, None
     if norm:
         table = batch_norm.fold(plan, norm, bias)
