@@ -12,7 +12,8 @@ from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
-from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
+from cnn_ext.tile.product cimport empty_product, offsets, packed_size, panel_step
+from cnn_ext.tile.sparse cimport MOST_WIDTH, columns_at_once, multiply_skipping_zeros
 from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product, Range
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.copying cimport copy_rows
@@ -80,7 +81,7 @@ cdef class Correlate(Filter):
                 p.wanted = Range(p.b + ceil_div(p.columns, PANEL) * p.b_panel, p.b_panel)
             else:
                 p.wanted = part_of(block.upcoming, group, self.groups)
-            multiply(p)
+            multiply_skipping_zeros(p)
             p.a, p.b = p.a + self.inputs, p.b + size
         if self.epilogue.late:
             self.run_late(block, columns if self.groups == 1 else Span(0, self.target.pitch))
@@ -95,7 +96,7 @@ cdef class Correlate(Filter):
         while left:
             rows = min(self.band, left)
             p.rows = rows * width
-            multiply(p)
+            multiply_skipping_zeros(p)
             halve_rows(band, width * self.target.pitch, self.target, rows // 2, columns, y,
                        beside(self.epilogue.argmax, self.target, y, job),
                        self.epilogue.finish.clamps)
@@ -120,7 +121,7 @@ cdef class DirectWeightGradient(GradientSweep):
         self.bfloat16, self.overread = bfloat16, dy if groups > 1 else x if bfloat16 else None
         if bfloat16 and not self.copied:
             self.reserve(self.pixels[self.pixels.shape[0] - 1] + self.taps[self.depth - 1] + LANES)
-        self.panel_start = self.reserve(self.pixels.shape[0] * PANEL)
+        self.panel_start = self.reserve(self.pixels.shape[0] * MOST_WIDTH * LANES)
         sums = Tensor(0, self.outputs, self.depth, groups, whole_vectors(self.outputs))
         self.keep_sums(sums, 192)
         self.sums_rows = offsets(self.depth, groups * self.sums.pitch)
@@ -150,14 +151,20 @@ cdef class DirectWeightGradient(GradientSweep):
             count = block.samples if block.samples > 1 else block.rows
             p.depth = ceil_div(count, 2) * (block.pixels // count)
             x = self.pair_window(job, block, p.depth)
-        for panel in range(panels.start, panels.stop):
+        panel = panels.start
+        while panel < panels.stop:
             group, column = panel // across, panel % across * PANEL
-            p.a, p.columns = x + group * self.inputs, min(self.sums.pitch - column, <Index>PANEL)
+            p.columns = min(self.sums.pitch - column, (panels.stop - panel) * PANEL)
+            p.columns = columns_at_once(p.columns)
+            count = ceil_div(p.columns, PANEL)
+            p.a = x + group * self.inputs
             p.c = sums_at(self.sums, job) + group * self.sums.pitch + column
             p.finish.addend = NULL if block.first and job.fresh else p.c
             p.wanted = part_of(wanted, panel - panels.start, panels.stop - panels.start)
+            p.wanted.size *= count
             self.pack_dy(job, block, block.target + group * self.outputs + column, &p)
-            multiply(&p)
+            multiply_skipping_zeros(&p)
+            panel += count
 
     cdef const real* pair_window(self, const Job* job, const Block* block,
                                  Index half) noexcept nogil:
@@ -171,15 +178,18 @@ cdef class DirectWeightGradient(GradientSweep):
 
     cdef void pack_dy(self, const Job* job, const Block* block, const real* dy,
                       Product* p) noexcept nogil:
-        """Sets B to a panel of dy. Rows that lie far apart would evict each other from cache."""
+        """Sets B to panels of dy. Rows that lie far apart would evict each other from cache."""
         cdef real* panel = at(self.scratch, job) + self.panel_start
-        cdef Index pitch = self.target.pitch, k
-        p.b, p.b_step = panel, p.columns
-        if self.bfloat16:
-            for k in range(p.depth):
-                pair_rows(dy + k * pitch, dy + (k + p.depth) * pitch, panel + k * p.columns,
-                          p.columns, p.columns if k + p.depth < block.pixels else 0)
-        elif pitch > PANEL:
-            copy_rows(dy, pitch, panel, p.columns, p.depth, p.columns)
-        else:
-            p.b, p.b_step = dy, pitch
+        cdef Index pitch = self.target.pitch, left = p.columns, width, k
+        p.b, p.b_step = panel, panel_step(p.columns)
+        p.b_panel = p.depth * p.b_step
+        if not self.bfloat16 and pitch <= PANEL:
+            p.b, p.b_step, left = dy, pitch, 0
+        while left > 0:
+            width = min(left, <Index>PANEL)
+            for k in range(p.depth if self.bfloat16 else 0):
+                pair_rows(dy + k * pitch, dy + (k + p.depth) * pitch, panel + k * p.b_step, width,
+                          width if k + p.depth < block.pixels else 0)
+            if not self.bfloat16:
+                copy_rows(dy, pitch, panel, p.b_step, p.depth, width)
+            dy, panel, left = dy + PANEL, panel + p.b_panel, left - PANEL

@@ -5,7 +5,8 @@
 #     dw[o][i] = sum over n of dy[n][o] * x[n][i]                  a Product
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.tile.product cimport GATHER_FROM_ROWS, empty_product, multiply, offsets
+from cnn_ext.tile.product cimport GATHER_FROM_ROWS, empty_product, offsets
+from cnn_ext.tile.sparse cimport multiply_skipping_zeros
 from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Product, share_product
 from cnn_ext.vectors.copying cimport Grid, grid, move
 from cnn_ext.vectors.simd cimport (
@@ -173,7 +174,7 @@ cdef class LinearBackward(Dense):
         cdef Index most = self.rows_at_once(p.rows, 16) if p.columns % LANES == 0 else depth
         while done < depth:
             p.depth, p.accumulate = min(most, depth - done), done > 0
-            multiply(&p)
+            multiply_skipping_zeros(&p)
             p.a_steps, p.b, done = p.a_steps + most, p.b + most * p.b_step, done + most
 
 
@@ -201,7 +202,7 @@ cdef class LinearWeightGradient(Dense):
         p.columns, p.far = columns.stop - columns.start, self.far
         while rows.start < rows.stop:
             p.rows = min(most, rows.stop - rows.start)
-            multiply(&p)
+            multiply_skipping_zeros(&p)
             p.a_rows, p.c_rows, rows.start = p.a_rows + most, p.c_rows + most, rows.start + most
 
 

@@ -30,6 +30,17 @@ cdef inline void multiply(const Product* p) noexcept nogil:
         multiply_panels(p)
 
 
+cdef inline void pass_columns(Product* p, Index vectors) noexcept nogil:
+    """Leaves the product of the columns after those."""
+    cdef Index columns = vectors * LANES
+    p.b += columns // PANEL * p.b_panel + columns % PANEL
+    p.c, p.columns = p.c + columns, p.columns - columns
+    if p.finish.bias:
+        p.finish.bias += columns
+    if p.finish.addend:
+        p.finish.addend += columns
+
+
 cdef inline Index panel_step(Index columns) noexcept nogil:
     return min(whole_vectors(columns), <Index>PANEL)
 

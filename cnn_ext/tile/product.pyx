@@ -36,30 +36,24 @@ cdef inline bint gathers(const Product* p) noexcept nogil:
 
 
 cdef void multiply_panels(const Product* product) noexcept nogil:
-    cdef Index left = product.columns, width
     cdef Product p = product[0]
     cdef bint shallow = 0 < p.depth <= DEEPEST and not gathers(product)
-    if not p.far_b and left > PANEL:
-        p.wanted.size //= ceil_div(left, PANEL)
-    while left > 0:
-        width = min(left // LANES, <Index>TILE_VECTORS)
-        if width == 0:
-            multiply_ragged(&p, left)
-            return
-        left -= width * LANES
+    cdef Index width
+    if not p.far_b and p.columns > PANEL:
+        p.wanted.size //= ceil_div(p.columns, PANEL)
+    while p.columns >= LANES:
+        width = min(p.columns // LANES, <Index>TILE_VECTORS)
         if p.far_b:
-            p.wanted = Range(p.b + p.b_panel, p.depth * p.b_step) if left else product.wanted
+            p.wanted = (Range(p.b + p.b_panel, p.depth * p.b_step) if p.columns > width * LANES
+                        else product.wanted)
         if shallow:
             multiply_panel(&p, width)
         else:
             multiply_in_depths(&p, width)
         p.wanted.start += p.wanted.size
-        p.b += p.b_panel if width == TILE_VECTORS else width * LANES
-        p.c += width * LANES
-        if p.finish.bias:
-            p.finish.bias += width * LANES
-        if p.finish.addend:
-            p.finish.addend += width * LANES
+        pass_columns(&p, width)
+    if p.columns > 0:
+        multiply_ragged(&p, p.columns)
 
 
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil:
@@ -88,10 +82,13 @@ cdef inline void with_width(const Product* p, Index width, bint bfloat16) noexce
 
 
 cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil:
-    """One panel, in as many rows of B at a time as stay in cache."""
+    """One panel, in as many rows of B at a time as stay in cache.
+
+    The addend comes last, unless it is C, which the first rows overwrite.
+    """
     cdef real room[GATHERED_REALS + 16]
     cdef real* gathered = <real*>((<size_t>room + 63) & ~<size_t>63)  # on a cache line
-    cdef bint gather = gathers(product), last
+    cdef bint gather = gathers(product), in_place = product.finish.addend == product.c, last
     cdef Product p = product[0]
     cdef Index done = 0, most = GATHERED_REALS // PANEL if gather else <Index>DEEPEST, k, n
     if p.depth == 0:
@@ -112,11 +109,12 @@ cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil
         done += p.depth
         last = done == product.depth
         p.finish.clamps = product.finish.clamps and last
+        p.finish.addend = product.finish.addend if (done == p.depth if in_place else last) else NULL
         if p.far_b:
             p.wanted.start = product.wanted.start if last else product.b + done * product.b_step
             p.wanted.size = min(product.wanted.size, most * p.b_step)
         multiply_panel(&p, width)
-        p.accumulate, p.far, p.finish.addend = True, False, NULL
+        p.accumulate, p.far = True, p.far and product.finish.addend != NULL and not in_place
 
 
 cdef void finish_zeros(const Product* p, Index width) noexcept nogil:

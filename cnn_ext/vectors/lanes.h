@@ -12,3 +12,21 @@ PRIMITIVE vec permute(vec value, mask from) {
     return __builtin_shuffle(value, from);
 #endif
 }
+
+/* Bit i says whether any bit of lane i is set. */
+PRIMITIVE uint64_t nonzero_lanes(vec value) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)value, (__m512i)value);
+#elif defined(__AVX2__) && !defined(CNN_FLOAT64)
+    return _mm256_movemask_ps((vec)((mask)value == 0)) ^ 0xff;
+#else
+    uint64_t bits = 0;
+    for (int i = 0; i < LANES; i++) bits |= (uint64_t)(((mask)value)[i] != 0) << i;
+    return bits;
+#endif
+}
+
+/* `bits`, with `bit` set too in each lane in which any bit of `value` is. */
+PRIMITIVE mask mark_nonzero(mask bits, vec value, uint32_t bit) {
+    return bits | (((mask)value != 0) & (real_bits)bit);
+}
