@@ -8,16 +8,17 @@
 # as in patches.pyx. The stride is 1, and there is no dilation.
 
 from libc.math cimport NAN, isfinite
-from libc.string cimport memmove
+from libc.string cimport memmove, memset
 
 from cnn_ext.conv.epilogue cimport beside
 from cnn_ext.conv.patches cimport PatchSweep, Picks, add_picks, padded_to_rounds, vectors_held
-from cnn_ext.conv.sweep cimport Block
+from cnn_ext.conv.sweep cimport Block, GradientSweep
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.vectors.copying cimport copy_rows, grid, move, roomy_grid
+from cnn_ext.vectors.maths cimport load_halves, permute, to_whole_numbers
 from cnn_ext.vectors.simd cimport (
     LANES, at, equal, if_any_winner, less, load, load_bits, mask, only_first, real, real_bits,
-    splat, store, store_bits, sum_lanes, sums_at, vec, vectors_in, whole_vectors,
+    splat, store, store_bits, sum_lanes, sums_at, vec, vectors_in, vfma_into, whole_vectors,
 )
 from cnn_ext.vectors.sums cimport sum_strided
 
@@ -34,12 +35,12 @@ cdef inline mask place_in_window(vec winner, real_bits pitch, real_bits line) no
 
 cdef class ArgmaxWeightGradient(PatchSweep):
     cdef Tensor winners
-    cdef const Index[::1] corners  # the offset of each window
+    cdef const Index[::1] corners
 
     def __init__(self, Tensor x, Tensor dy, down, across, Tensor winners):
         super().__init__(x, dy, down, across, True)
         self.winners, self.tensors = winners, (x, dy, winners)
-        self.corners = np.reshape(self.pixels, (-1, 2, across.count))[:, 0, ::2].flatten()
+        self.corners = corners_of(self)
 
     cdef void run(self, const Job* job) noexcept nogil:
         PatchSweep.run(self, job)
@@ -71,15 +72,88 @@ cdef class ArgmaxWeightGradient(PatchSweep):
     cdef void spread_nan(self, const Job* job, Span outputs) noexcept nogil:
         """A skipped product with an x that is not finite is NaN. It spreads to all the taps."""
         cdef Index pitch = self.pitch, c, i, j
-        cdef const real* x = at(self.source, job)
-        cdef bint finite
         for c in range(self.inputs):
-            finite = True
-            for i in range(job.count * self.source.height * self.source.width):
-                finite = finite and isfinite(x[i * pitch + c])
-            for i in range(outputs.start * self.sums.width, outputs.stop * self.sums.width):
-                for j in range(0 if finite else self.across.reach):
-                    sums_at(self.sums, job)[i * self.sums.pitch + j * pitch + c] = NAN
+            if not is_finite_channel(self.source, job, c):
+                for i in range(outputs.start * self.sums.width, outputs.stop * self.sums.width):
+                    for j in range(self.across.reach):
+                        sums_at(self.sums, job)[i * self.sums.pitch + j * pitch + c] = NAN
+
+
+cdef class GreyWeightGradient(GradientSweep):
+    """The same for one in channel, with out channels in the lanes: a permutation picks their x.
+
+    One vector holds two rows under a window, so the kernel must be narrower than half a vector.
+    """
+
+    cdef Tensor winners
+    cdef const Index[::1] corners
+
+    def __init__(self, Tensor x, Tensor dy, down, across, Tensor winners):
+        super().__init__(x, dy, down, across, 1, True)
+        self.winners, self.tensors = winners, (x, dy, winners)
+        self.corners, self.overread = corners_of(self), None if self.copied else x
+        self.keep_sums(Tensor(0, self.outputs, self.depth, 1, dy.pitch), 48)
+        self.cost /= 2
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef real* sums = sums_at(self.sums, job)
+        cdef Index i
+        if job.fresh:
+            memset(sums, 0, self.sums.size * sizeof(real))
+        self.sweep(job, share(self.target.height, job.part, job.parts), Span(0, 0))
+        if job.part == 0 and not all_finite(at(self.source, job), job.count * self.source.size):
+            for i in range(0 if is_finite_channel(self.source, job, 0) else self.sums.size):
+                sums[i] = NAN
+
+    cdef void visit(self, const Job* job, const Block* block, Span _) noexcept nogil:
+        cdef Index v
+        for v in range(self.target.pitch // LANES):
+            if self.across.reach == 3:
+                add_kernel_rows(self, job, block, v * LANES, 0, 3, 3)
+            else:
+                add_kernel_rows(self, job, block, v * LANES, 0, 3, 5)
+                add_kernel_rows(self, job, block, v * LANES, 3, 2, 5)
+
+
+cdef inline void add_kernel_rows(GreyWeightGradient op, const Job* job, const Block* block,
+                                 Index channel, int first, int rows, int kernel) noexcept nogil:
+    cdef vec totals[3][5]
+    cdef const real* dy = block.target + channel
+    cdef const real* winners = beside(op.winners, op.target, dy, job)
+    cdef const real* x
+    cdef real* sums = sums_at(op.sums, job) + first * kernel * op.sums.pitch + channel
+    cdef Index pitch = op.target.pitch, line = op.line, k
+    cdef vec winner, amount, two_rows
+    cdef mask lane
+    cdef int i, j
+    for i in range(rows):
+        for j in range(kernel):
+            totals[i][j] = splat(0)
+    for k in range(block.pixels // 4):
+        winner, x = load(winners + k * pitch), block.window + op.corners[k] + first * line
+        amount, lane = if_any_winner(winner, load(dy + k * pitch)), to_whole_numbers(winner)
+        lane = lane + (lane & 2) * (LANES // 4 - 1)  # the lower row starts at LANES / 2
+        for i in range(rows):
+            two_rows = load_halves(x + i * line, x + (i + 1) * line)
+            for j in range(kernel):
+                totals[i][j] = vfma_into(permute(two_rows, lane + j), amount, totals[i][j])
+    for i in range(rows):
+        for j in range(kernel):
+            store(sums, load(sums) + totals[i][j])
+            sums += pitch
+
+
+cdef corners_of(GradientSweep op):
+    """The offset of each window."""
+    return np.reshape(op.pixels, (-1, 2, op.across.count))[:, 0, ::2].flatten()
+
+
+cdef bint is_finite_channel(Tensor x, const Job* job, Index channel) noexcept nogil:
+    cdef Index i
+    for i in range(job.count * x.height * x.width):
+        if not isfinite(at(x, job)[i * x.pitch + channel]):
+            return False
+    return True
 
 
 cdef bint all_finite(const real* values, Index count) noexcept nogil:
@@ -105,7 +179,7 @@ cdef class BorderWeights(Op):
         self.line = (weight.shape[1] + 1) * self.pitch
         self.plane = (weight.shape[0] + 1) * self.line
         self.blank = outputs * self.plane + self.line + self.pitch
-        self.target = allocate(self.blank + self.pitch)
+        self.target = allocate(self.blank + self.pitch + 8 * LANES)  # a last round reads on
         self.cost = 0.5 * self.blank
 
     cdef void run(self, const Job* job) noexcept nogil:
@@ -203,4 +277,4 @@ cdef class ArgmaxInputGradient(Op):
         for column in range(self.dy.width):
             p.amounts, p.places = amounts + column * pitch, places + column * pitch
             add_picks(&p, 1, &self.vectors[0], &self.spots[0], self.spots.shape[0],
-                      band + 2 * column * self.dx.pitch, self.held)
+                      band + 2 * column * self.dx.pitch, self.held, True)

@@ -1,6 +1,8 @@
 from cnn_ext.conv.sweep cimport GradientSweep
 from cnn_ext.engine cimport Index, Job, Span
-from cnn_ext.vectors.simd cimport fence, load, opaque, real, real_bits, splat, store, vec, vfma
+from cnn_ext.vectors.simd cimport (
+    LANES, fence, load, opaque, real, real_bits, splat, store, vec, vfma,
+)
 
 # Patch k of `count` starts at source + places[k * step], and is weighed by amounts[k * step].
 cdef struct Picks:
@@ -15,20 +17,23 @@ cdef padded_to_rounds(table, Index held)
 
 
 cdef inline void add_rounds(const Picks* p, Index step, const Index* vectors, const Index* spots,
-                            Index count, real* target, int held) noexcept nogil:
+                            Index count, real* target, int held, bint in_a_row) noexcept nogil:
     cdef vec totals[9]
     cdef Index offsets[9]
     cdef const real* patch
     cdef vec amount
-    cdef Index k
+    cdef const real* source
+    cdef Index k, stop = p.count * step
     cdef int t
     while count > 0:
+        source, k = p.source + vectors[0], 0
         for t in range(held):
-            offsets[t], totals[t] = vectors[t], splat(0)
-        for k in range(p.count):
-            patch, amount = opaque(p.source + p.places[k * step]), splat(p.amounts[k * step])
+            offsets[t], totals[t] = t * LANES if in_a_row else vectors[t] - vectors[0], splat(0)
+        while k < stop:
+            patch, amount = opaque(source + p.places[k]), splat(p.amounts[k])
             for t in range(held):
                 totals[t] = vfma(amount, load(patch + offsets[t]), totals[t])
+            k += step
         fence()
         for t in range(held):
             if t < count:
@@ -37,16 +42,19 @@ cdef inline void add_rounds(const Picks* p, Index step, const Index* vectors, co
 
 
 cdef inline void add_picks(const Picks* p, Index step, const Index* vectors, const Index* spots,
-                           Index count, real* target, int held) noexcept nogil:
-    """target[spots[i]] += the weighed sum of the patches at vectors[i], `held` i at a time."""
+                           Index count, real* target, int held, bint in_a_row) noexcept nogil:
+    """target[spots[i]] += the weighed sum of the patches at vectors[i], `held` i at a time.
+
+    Where the vectors lie `in_a_row`, their offsets are constants.
+    """
     if held == 3:
-        add_rounds(p, step, vectors, spots, count, target, 3)
+        add_rounds(p, step, vectors, spots, count, target, 3, in_a_row)
     elif held == 5:
-        add_rounds(p, step, vectors, spots, count, target, 5)
+        add_rounds(p, step, vectors, spots, count, target, 5, in_a_row)
     elif held == 8:
-        add_rounds(p, step, vectors, spots, count, target, 8)
+        add_rounds(p, step, vectors, spots, count, target, 8, in_a_row)
     else:
-        add_rounds(p, step, vectors, spots, count, target, 9)
+        add_rounds(p, step, vectors, spots, count, target, 9, in_a_row)
 
 
 cdef class PatchSweep(GradientSweep):

@@ -56,7 +56,8 @@ cdef class PatchSweep(GradientSweep):
 
     cdef void add(self, const Job* job, const Picks* p, Index step, Index o) noexcept nogil:
         add_picks(p, step, &self.vectors[0], &self.spots[0], self.spots.shape[0],
-                  sums_at(self.sums, job) + o * self.sums.width * self.sums.pitch, self.held)
+                  sums_at(self.sums, job) + o * self.sums.width * self.sums.pitch, self.held,
+                  False)
 
 
 cdef class PatchWeightGradient(PatchSweep):

@@ -12,9 +12,7 @@ from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.tile cimport Finish, finished
 from cnn_ext.vectors.max2x2 cimport halve
-from cnn_ext.vectors.simd cimport (
-    LANES, equal, load, opaque, real, splat, store, sums_at, vec, vfma_into, vselect,
-)
+from cnn_ext.vectors.simd cimport LANES, load, opaque, real, splat, store, sums_at, vec, vfma_into
 
 import numpy as np
 
@@ -148,39 +146,31 @@ cdef inline void slide(const real* x, Index pitch, const real* weights, Index ta
 
 
 cdef class StripWeightGradient(GradientSweep):
-    """With `winners`, dy is that of the 2×2 max-pool that follows."""
-
-    cdef Tensor winners
-
-    def __init__(self, Tensor x, Tensor dy, down, across, Tensor winners or None):
-        super().__init__(x, dy, down, across, 1, winners is not None)
-        self.winners, self.tensors = winners, (x, dy, winners or dy)
-        self.keep_sums(Tensor(0, self.outputs, self.depth, 1, LANES), 48 if self.pooled else 192)
+    def __init__(self, Tensor x, Tensor dy, down, across):
+        super().__init__(x, dy, down, across, 1, False)
+        self.keep_sums(Tensor(0, self.outputs, self.depth, 1, LANES), 192)
 
     cdef void run(self, const Job* job) noexcept nogil:
         self.sweep(job, share(self.target.height, job.part, job.parts), Span(0, 0))
 
     cdef void visit(self, const Job* job, const Block* block, Span _) noexcept nogil:
         cdef real* sums = sums_at(self.sums, job)
-        cdef const real* winners = beside(self.winners, self.target, block.target, job)
         if block.first and job.fresh:
             memset(sums, 0, self.sums.size * sizeof(real))
         if self.across.reach == 3:
-            accumulate_lines(self, block.window, block.target, winners, block.pixels, sums, 3, 3)
+            accumulate_lines(self, block, sums, 3, 3)
         else:
-            accumulate_lines(self, block.window, block.target, winners, block.pixels, sums, 5, 2)
+            accumulate_lines(self, block, sums, 5, 2)
 
 
-cdef inline void accumulate_lines(StripWeightGradient op, const real* window, const real* dy,
-                                  const real* winners, Index pixels, real* sums, int kernel,
-                                  int together) noexcept nogil:
+cdef inline void accumulate_lines(StripWeightGradient op, const Block* block, real* sums,
+                                  int kernel, int together) noexcept nogil:
     """sums[j] += x[i + j] * dy[i] over every row, for a few lines `together`."""
     cdef vec totals[3][5]
     cdef vec recent[5]  # dy[i], dy[i - 1], ..., and zero before the row begins
-    cdef vec places[2]  # in its window, of an even and an odd pixel of the row
-    cdef vec gradient
     cdef Index offsets[3]
     cdef Index lines = op.lines.shape[0], width = op.across.count, first, row, i
+    cdef const real* dy = block.target
     cdef const real* x
     cdef real* target
     cdef int n, j
@@ -189,21 +179,13 @@ cdef inline void accumulate_lines(StripWeightGradient op, const real* window, co
             offsets[n] = op.taps[op.lines[min(first * together + n, lines - 1)]]
             for j in range(kernel):
                 totals[n][j] = splat(0)
-        for row in range(pixels // width):
-            x = window + op.pixels[row * width]
+        for row in range(block.pixels // width):
+            x = block.window + op.pixels[row * width]
             for j in range(kernel):
                 recent[j] = splat(0)
-            if winners:
-                places[0], places[1] = splat(row % 2 * 2), splat(row % 2 * 2 + 1)
-                for i in range(row // 2 * width, (row // 2 + 1) * width):
-                    gradient = vselect(equal(load(winners + (i >> 1) * LANES), places[i & 1]),
-                                       load(dy + (i >> 1) * LANES), splat(0))
-                    advance(x, offsets, gradient, recent, totals, kernel, together, 0)
-                    x += op.pitch
-            else:
-                for i in range(row * width, (row + 1) * width):
-                    advance(x, offsets, load(dy + i * LANES), recent, totals, kernel, together, 0)
-                    x += op.pitch
+            for i in range(row * width, (row + 1) * width):
+                advance(x, offsets, load(dy + i * LANES), recent, totals, kernel, together, 0)
+                x += op.pitch
             for j in range(1, kernel):
                 advance(x, offsets, splat(0), recent, totals, kernel, together, j)
                 x += op.pitch

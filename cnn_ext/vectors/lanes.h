@@ -13,6 +13,8 @@ PRIMITIVE vec permute(vec value, mask from) {
 #endif
 }
 
+PRIMITIVE mask to_whole_numbers(vec value) { return __builtin_convertvector(value, mask); }
+
 /* Bit i says whether any bit of lane i is set. */
 PRIMITIVE uint64_t nonzero_lanes(vec value) {
 #if defined(__AVX512F__)
@@ -29,4 +31,18 @@ PRIMITIVE uint64_t nonzero_lanes(vec value) {
 /* `bits`, with `bit` set too in each lane in which any bit of `value` is. */
 PRIMITIVE mask mark_nonzero(mask bits, vec value, uint32_t bit) {
     return bits | (((mask)value != 0) & (real_bits)bit);
+}
+
+/* Half a vector from each of two places. */
+PRIMITIVE vec load_halves(const real *low, const real *high) {
+#if defined(__AVX512F__)
+    return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_loadu_ps(low)), _mm256_loadu_ps(high), 1);
+#elif defined(__AVX2__) && !defined(CNN_FLOAT64)
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(low)), _mm_loadu_ps(high), 1);
+#else
+    vec both;
+    memcpy(&both, low, sizeof both / 2);
+    memcpy((real *)&both + LANES / 2, high, sizeof both / 2);
+    return both;
+#endif
 }

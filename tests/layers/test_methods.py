@@ -74,7 +74,7 @@ def in_small_integers(layer, x, dy):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "argmax"])
+@pytest.mark.parametrize("method", [name for name in METHODS if "argmax" not in name])
 @FEW_EXAMPLES
 @given(data=st.data(), how=SPLITS)
 def test_a_method_matches_the_reference_in_the_same_bits_on_any_threads(
@@ -96,7 +96,7 @@ def a_convolution_for(method, kind="Conv2d"):
     return f"nn.{kind}({channels}, {channels}, 3, padding=1, groups={groups})", (2, channels, 6, 8)
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "argmax"])
+@pytest.mark.parametrize("method", [name for name in METHODS if "argmax" not in name])
 def test_a_forced_method_is_what_runs(kernel_set, method):
     skip_if_missing(method)
     text, shape = a_convolution_for(method)

@@ -13,7 +13,7 @@ from support.table import FEW, cases, make_case, two
 import cnn
 from cnn.lower.conv.methods import forcing
 
-METHODS = ["direct", "strips", "samples", "Winograd 6×6", "Winograd 4×4", "argmax"]
+METHODS = ["direct", "strips", "samples", "Winograd 6×6", "Winograd 4×4", "argmax", "argmax, grey"]
 every_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -59,9 +59,9 @@ def digits_layer(inputs=8, side=14):
 
 
 def test_each_method_is_what_runs(kernel_set):
-    def operations(method):
-        model, x, _ = digits_layer(16)
-        model = cnn.Sequential(cnn.BatchNorm2d(16), model, cnn.Flatten())
+    def operations(method, inputs=16):
+        model, x, _ = digits_layer(inputs)
+        model = cnn.Sequential(*[cnn.BatchNorm2d(inputs)] * (inputs > 1), model, cnn.Flatten())
         with forcing(method):
             rows = cnn.profile(model, x, np.arange(3), seconds=0).rows
         return {row.operation.partition("Conv2d ")[2] for row in rows} - {"", "pack", "dbias"}
@@ -74,6 +74,8 @@ def test_each_method_is_what_runs(kernel_set):
     }
     assert operations("argmax") == {"and pool (direct)", "dweight (argmax)", "dx (argmax)"}
     assert {"and pool (Winograd 6×6)", "dweight (Winograd 6×6)"} < operations("Winograd 6×6")
+    if kernel_set != "baseline":  # whose half vector is too short
+        assert "dweight (argmax, grey)" in operations("argmax, grey", 1)
 
 
 @pytest.mark.kernels
@@ -99,9 +101,9 @@ def test_of_equal_values_the_first_wins(kernel_set, method):
 def test_what_is_not_finite_in_pytorch_is_not_here(torch, kernel_set, method, value, where):
     from support import twin
 
-    model, x, dy = digits_layer(16)
+    model, x, dy = digits_layer(1 if "grey" in method else 16)
     model, state = cnn.Sequential(model[0], model[2]), model.state_dict()
-    {"x": x, "dy": dy, "weight": state["0.weight"]}[where][1, 2, 1, 2] = value
+    {"x": x, "dy": dy, "weight": state["0.weight"]}[where][1, -1, 1, 2] = value
     model[0].weight = state["0.weight"]
     expected = twin.passes(model, x, dy)
     with forcing(method):

@@ -132,7 +132,7 @@ def strips(p: Pass, cpu: Cpu) -> Work:
     source, target = p.sides
     covered = target.height * (target.width + target.width % 2)
     work = {"strip FMA": covered * p.conv.taps * source.channels, "strip result": covered}
-    return _total(work, _unpooling(p, cpu) if p.direction == "dx" else {})
+    return _total(work, _unpooling(p, cpu))
 
 
 def samples(p: Pass, cpu: Cpu) -> Work:
@@ -208,3 +208,7 @@ def argmax(p: Pass, cpu: Cpu) -> Work:
     return _total(
         _patches(windows * y.channels, vectors), sums, _weights(p, cpu, vectors * y.channels)
     )
+
+
+def grey_argmax(p: Pass, cpu: Cpu) -> Work:
+    return {"permuted FMA": p.target.size / cpu.lanes * p.conv.taps}

@@ -49,17 +49,13 @@ def winograd(plan: Plan, p: Pass, what: str, patch: int, bfloat16: bool = False)
 
 
 def strips(plan: Plan, p: Pass, what: str) -> None:
-    kernels, pool, y = plan.kernels, p.conv.pool, p.conv.y
-    if p.direction != "dweight":
-        (walks,) = p.walks()
-        op = kernels.StripCorrelate(
-            *p.dense, *walks, _pack(plan, p, _taps(p, *walks)), _epilogue(plan, p)
-        )
-        plan.add(op, what, p.conv.flops)
+    kernels, (walks,) = plan.kernels, p.walks()
+    if p.direction == "dweight":
+        _add_sums(plan, p, kernels.StripWeightGradient(*p.dense, *_whole_walks(p)), what)
         return
-    argmax = pool.winners if pool and y.height % 2 == y.width % 2 == 0 else None
-    x, dy = (p.source, p.target) if argmax else p.dense
-    _add_sums(plan, p, kernels.StripWeightGradient(x, dy, *_whole_walks(p), argmax), what)
+    weights = _pack(plan, p, _taps(p, *walks))
+    op = kernels.StripCorrelate(*p.dense, *walks, weights, _epilogue(plan, p))
+    plan.add(op, what, p.conv.flops)
 
 
 def samples(plan: Plan, p: Pass, what: str) -> None:
@@ -109,10 +105,17 @@ def patches(plan: Plan, p: Pass, what: str) -> None:
     _add_sums(plan, p, op, what, partial(plan.kernels.AddPatchSums, x=p.source))
 
 
-def argmax(plan: Plan, p: Pass, what: str) -> None:
-    kernels, (down, across) = plan.kernels, (axis.paired() for axis in p.conv.axes)
+def _with_winners(p: Pass) -> tuple[Any, ...]:
     assert p.conv.pool and p.conv.pool.winners
-    arguments = p.source, p.target, down, across, p.conv.pool.winners
+    return p.source, p.target, *(axis.paired() for axis in p.conv.axes), p.conv.pool.winners
+
+
+def grey_argmax(plan: Plan, p: Pass, what: str) -> None:
+    _add_sums(plan, p, plan.kernels.GreyWeightGradient(*_with_winners(p)), what)
+
+
+def argmax(plan: Plan, p: Pass, what: str) -> None:
+    kernels, arguments = plan.kernels, _with_winners(p)
     if p.direction == "dweight":
         adder = partial(kernels.AddPatchSums, x=p.source)
         _add_sums(plan, p, kernels.ArgmaxWeightGradient(*arguments), what, adder)

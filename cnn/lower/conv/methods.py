@@ -79,6 +79,12 @@ def _argmax_applies(p: Pass, cpu: Cpu) -> bool:
     return p.direction != "y" and bool(p.conv.pool) and p.conv.is_plain and longest <= ARGMAX_REACH
 
 
+def _grey_argmax_applies(p: Pass, cpu: Cpu) -> bool:
+    down, across = (axis.kernel for axis in p.conv.axes)
+    fits = down == across and across in (3, 5) and across < cpu.lanes // 2
+    return p.direction == "dweight" and p.conv.x.pitch == 1 and fits and _argmax_applies(p, cpu)
+
+
 def _winograd(patch: int, bfloat16: bool = False) -> Method:
     return Method(
         partial(_winograd_applies, pairs=bfloat16),
@@ -105,6 +111,7 @@ METHODS = {
     "scatter": Method(_scatter_applies, costs.scatter, emit.scatter),
     "patches": Method(_patches_apply, costs.patches, emit.patches),
     "argmax": Method(_argmax_applies, costs.argmax, emit.argmax),
+    "argmax, grey": Method(_grey_argmax_applies, costs.grey_argmax, emit.grey_argmax),
 }
 
 _forced: ContextVar[str | None] = ContextVar("forced", default=None)
