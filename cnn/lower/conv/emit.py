@@ -12,7 +12,7 @@ from cnn.core.arrays import Array
 from cnn.core.parameter import Parameter
 from cnn.lower.conv.geometry import Walk
 from cnn.lower.conv.passes import Pass, Scale
-from cnn.plan.builder import Plan
+from cnn.plan.builder import Plan, Value
 from cnn_ext.engine import Op
 
 ONE_BLOCK, ONE_BLOCK_TILES = 400, 64  # the first is in pixels
@@ -105,9 +105,10 @@ def patches(plan: Plan, p: Pass, what: str) -> None:
     _add_sums(plan, p, op, what, partial(plan.kernels.AddPatchSums, x=p.source))
 
 
-def _with_winners(p: Pass) -> tuple[Any, ...]:
+def _with_winners(p: Pass) -> tuple[Value, Value, Walk, Walk, Value]:
     assert p.conv.pool and p.conv.pool.winners
-    return p.source, p.target, *(axis.paired() for axis in p.conv.axes), p.conv.pool.winners
+    down, across = p.conv.axes
+    return p.source, p.target, down.paired(), across.paired(), p.conv.pool.winners
 
 
 def grey_argmax(plan: Plan, p: Pass, what: str) -> None:
