@@ -7,6 +7,7 @@ import threadpoolctl
 from support.checks import assert_same_bits, small_batch, small_model, split
 
 import cnn
+from cnn.lower import linear
 from cnn.training.step import Stepper
 
 
@@ -32,6 +33,15 @@ def network():
     )
 
 
+class Twice(cnn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(self.layer(x))
+
+
 def test_the_same_seed_gives_the_same_bits_at_any_thread_count(kernel_set):
     rng = np.random.default_rng(0)
     x, y = rng.random((37, 3, 24, 24), np.float32), rng.integers(10, size=37)
@@ -50,6 +60,29 @@ def test_the_same_seed_gives_the_same_bits_at_any_thread_count(kernel_set):
     assert all(np.isfinite(array).all() for array in serial.values())
     for threads in (2, 3, 7):
         assert_same_bits(results(threads), serial)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("batch", [3, 30])
+@pytest.mark.parametrize("optimizer", [cnn.AdamW(0.01), cnn.SGD(0.1, 0.9), cnn.SGD(clip_norm=0.1)])
+def test_updating_a_linear_layer_as_it_goes_changes_no_bit(monkeypatch, optimizer, batch):
+    rng = np.random.default_rng(0)
+    x, y = rng.random((batch, 2050), np.float32), rng.integers(10, size=batch)
+
+    def trained(threshold):
+        monkeypatch.setattr(linear, "UPDATE_AS_IT_GOES", threshold)
+        shared = cnn.Linear(270, 270)
+        model = cnn.Sequential(
+            cnn.Linear(2050, 270), cnn.ReLU(), Twice(shared), cnn.Linear(270, 10), seed=0
+        )
+        stepper = Stepper(model, copy.deepcopy(optimizer), cnn.CrossEntropyLoss())
+        with split("shared out", 3):
+            losses = np.array([stepper(x, y) for _ in range(3)])
+            fused = sum("dweight + " in op.label for op in stepper.session([x], y).program.ops)
+        assert fused == (2 if threshold == 0 and optimizer.clip_norm is None else 0)
+        return model.state_dict() | {"losses": losses}
+
+    assert_same_bits(trained(0), trained(2**22))
 
 
 def test_pixels_train_as_floats_do():

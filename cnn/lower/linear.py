@@ -7,6 +7,8 @@ from cnn.lower.conv.costs import CACHED_BYTES
 from cnn.lower.rearrange import flatten
 from cnn.plan.builder import Plan, Value
 
+UPDATE_AS_IT_GOES = 2**22  # weights; a smaller gradient is still in cache when it is read
+
 
 def _reads_image(plan: Plan, x: Value, outputs: int) -> bool:
     """Whether putting the weights in the image's order is less work than flattening it."""
@@ -42,7 +44,9 @@ def linear(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> V
         if plan.learns(weight):
             gradient = plan.gradient_of(weight)
             reordered = gradient if flat else weight.zeros()
-            plan.add_last(kernels.LinearWeightGradient(x, dy, reordered), "dweight", flops)
+            plan.add_last(op := kernels.LinearWeightGradient(x, dy, reordered), "dweight", flops)
+            if reordered is weight.gradient and weight.size >= UPDATE_AS_IT_GOES:
+                plan.updaters[weight] = op
             if not flat:
                 unpack = kernels.ReorderWeights(gradient, reordered, x, True)
                 plan.add_last(unpack, "dweight", after=True)

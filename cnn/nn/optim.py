@@ -115,7 +115,9 @@ class Optimizer:
     def _own_settings(self) -> tuple[float, float, float, float]:
         raise NotImplementedError
 
-    def _lower(self, plan: Plan, parameters: list[Parameter]) -> tuple[list[Step], Array]:
+    def _lower(
+        self, plan: Plan, parameters: list[Parameter], updaters: Mapping[Parameter, Any]
+    ) -> tuple[list[Step], Array]:
         """The steps of one update, and the array from which they read `_settings()`."""
         kernels, settings = plan.kernels, np.zeros(plan.kernels.SETTING_COUNT)
         gradients = [parameter.gradient.reshape(-1) for parameter in parameters]
@@ -127,6 +129,9 @@ class Optimizer:
             update = getattr(kernels, self._kernel)(settings, steps, weights, gradient, *slots)
             before.append(plan.named(kernels.CountStep(steps), ""))
             updates.append(plan.named(update, ""))
+            if updater := updaters.get(parameter):
+                updater.then(update)
+                updates[-1] = updater
         clipping = []
         if self.clip_norm is not None:
             shares = [min(1 + gradient.size // 4096, MAX_PIECES) for gradient in gradients]
@@ -142,7 +147,7 @@ class _Session:
 
     def __init__(self, optimizer: Optimizer, parameters: list[Parameter]) -> None:
         plan = Plan(runtime.kernels_for(), FLOAT32, 1, training=True)
-        steps, self.settings = optimizer._lower(plan, parameters)
+        steps, self.settings = optimizer._lower(plan, parameters, {})
         (self.program,) = plan.compile(steps)
         self.bytes = plan.bytes
 

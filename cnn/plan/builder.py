@@ -48,6 +48,8 @@ class Plan:
         self.steps: list[Step] = []
         # What ends the backward pass: gradients, their unpacking, the sums for shared weights.
         self.last = [Step([]), Step([]), Step([])]
+        # Operations among the first of those, which could do their weight's update as they go.
+        self.updaters: dict[Parameter, Kernels.LinearWeightGradient] = {}
         self.bytes = 0
         self._tape: list[tuple[str, Value, Callable[[Value], None]]] = []
         self._transferred: list[Value] = []
@@ -103,6 +105,7 @@ class Plan:
             self.learned[parameter] = None
             return parameter.gradient
         other = parameter.zeros()
+        self.updaters.pop(parameter, None)
         add = self.kernels.Accumulate(parameter.gradient.reshape(-1), other.reshape(-1))
         self.last[2].ops.append(self.named(add, "shared weight"))
         return other
@@ -265,6 +268,12 @@ class Plan:
             if value in self._gradients:  # else no output depends on it
                 rule(self._gradients.pop(value))
         return [self._gradients.pop(x, None) for x in inputs]
+
+    def take_updaters(self) -> dict[Parameter, Kernels.LinearWeightGradient]:
+        """For an optimiser to run instead, if it needs no gradient whole."""
+        taken = set(self.updaters.values())
+        self.last[0].ops[:] = [op for op in self.last[0].ops if op not in taken]
+        return self.updaters
 
     def take_steps(self) -> list[Step]:
         """All that was added since the last call."""

@@ -50,12 +50,14 @@ class StepSession:
         learned = [weight for weight in model._trainable().values() if weight in plan.learned]
         if not learned:
             raise ValueError("the model has nothing to train: it has no weights, or all are frozen")
+        needs_gradients = exchange is not None or stepper.optimizer.clip_norm is not None
+        updaters = {} if needs_gradients else plan.take_updaters()
         steps = [*plan.setup, *plan.take_steps()]
         if exchange is not None:
             gradients = [parameter.gradient.reshape(-1) for parameter in learned]
             plan.name = ""
             plan.add_python(lambda _: exchange(gradients), what="exchange")
-        update, self.settings = stepper.optimizer._lower(plan, learned)
+        update, self.settings = stepper.optimizer._lower(plan, learned, updaters)
         (self.program,) = plan.compile([*steps, *plan.take_steps(), *update])
         self.bytes, self.changed = plan.bytes, plan.changed + learned
 

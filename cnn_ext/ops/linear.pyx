@@ -5,13 +5,14 @@
 #     dw[o][i] = sum over n of dy[n][o] * x[n][i]                  a Product
 
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
+from cnn_ext.ops.optim cimport Update
 from cnn_ext.tile.product cimport GATHER_FROM_ROWS, empty_product, offsets
 from cnn_ext.tile.sparse cimport multiply_skipping_zeros
 from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Product, share_product
 from cnn_ext.vectors.copying cimport Grid, grid, move
 from cnn_ext.vectors.simd cimport (
     LANES, TILE_VECTORS, at, fetch, lane, load, only_first, real, relu, splat, sum_each, vec,
-    vfma_into,
+    vectors_in, vfma_into,
 )
 
 cdef enum:
@@ -181,6 +182,7 @@ cdef class LinearBackward(Dense):
 cdef class LinearWeightGradient(Dense):
     cdef real[:, ::1] gradient
     cdef const Index[::1] dy_rows, dy_steps, gradient_rows
+    cdef Update update
 
     def __init__(self, Tensor x, Tensor dy, real[:, ::1] gradient):
         super().__init__(x, dy)
@@ -188,22 +190,31 @@ cdef class LinearWeightGradient(Dense):
         self.dy_rows, self.dy_steps = offsets(dy.channels, 1), offsets(dy.count, dy.size)
         self.whole, self.max_parts = True, max(dy.channels // 6, ceil_div(self.features, PANEL))
 
+    def then(self, Update update):
+        """Has each few rows of the gradient used up while in cache. The next overwrite them."""
+        self.update, self.cost = update, self.cost + update.cost
+        self.label += f" + {update.label}"
+
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Product p = empty_product()
         cdef Span rows, columns
-        cdef Index outputs = self.outputs.channels
-        share_product(outputs, self.features, outputs >= 48 * job.parts, job, &rows,
-                      &columns)
+        cdef Index outputs = self.outputs.channels, height = self.rows_at_once(job.count, 6)
+        cdef Index m, first
+        share_product(outputs, self.features, outputs >= 48 * job.parts, job, &rows, &columns)
         p.a, p.a_rows = at(self.outputs, job), &self.dy_rows[0] + rows.start
         p.a_steps, p.depth = &self.dy_steps[0], job.count
         p.b, p.b_step = at(self.inputs, job) + columns.start, self.inputs.size
         p.c, p.c_rows = &self.gradient[0, 0] + columns.start, &self.gradient_rows[0] + rows.start
-        cdef Index most = self.rows_at_once(job.count, 6)
-        p.columns, p.far = columns.stop - columns.start, self.far
+        p.columns, p.far = columns.stop - columns.start, self.far and self.update is None
         while rows.start < rows.stop:
-            p.rows = min(most, rows.stop - rows.start)
+            p.rows = min(height, rows.stop - rows.start)
             multiply_skipping_zeros(&p)
-            p.a_rows, p.c_rows, rows.start = p.a_rows + most, p.c_rows + most, rows.start + most
+            if self.update is None:
+                p.c_rows += height
+            for m in range(0 if self.update is None else p.rows):
+                first = (self.gradient_rows[rows.start + m] + columns.start) // LANES
+                self.update.update(Span(first, first + vectors_in(p.columns)), p.c + p.c_rows[m])
+            p.a_rows, rows.start = p.a_rows + height, rows.start + height
 
 
 cdef class ReorderWeights(Op):

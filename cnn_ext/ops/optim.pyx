@@ -76,36 +76,37 @@ cdef class ClipScale(Op):
 
 
 cdef class Update(Op):
-    cdef real[::1] weights, first, second
-    cdef const real[::1] gradient
-    cdef const double[::1] settings
-    cdef const int64_t[::1] steps
-
     def __init__(self, const double[::1] settings, const int64_t[::1] steps, real[::1] weights,
                  const real[::1] gradient, real[::1] first, real[::1] second=None):
         self.settings, self.steps, self.weights, self.gradient = settings, steps, weights, gradient
         self.first, self.second, self.whole = first, second, True
         self.cost, self.max_parts = weights.shape[0], max(1, weights.shape[0] // 1024)
 
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span mine = share(self.weights.shape[0] // LANES, job.part, job.parts)
+        self.update(mine, &self.gradient[0] + mine.start * LANES)
+
+    cdef void update(self, Span vectors, const real* gradient) noexcept nogil:
+        """Those vectors of the weights. `gradient` is the first one's."""
+        pass
+
 
 cdef class SgdUpdate(Update):
     """velocity = momentum * velocity + g, where g includes L2; then weights -= rate * velocity."""
 
-    cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.weights.shape[0] // LANES, job.part, job.parts)
+    cdef void update(self, Span vectors, const real* gradient) noexcept nogil:
         cdef const double* s = &self.settings[0]
         cdef real* weights = &self.weights[0]
         cdef real* velocities = &self.first[0]
-        cdef const real* gradient = &self.gradient[0]
         cdef bint plain = s[FIRST] == 0, nesterov = s[VARIANT] != 0
         cdef vec clip = splat(s[CLIP_SCALE]), decay = splat(s[DECAY]), step = splat(-s[RATE])
         cdef vec momentum = splat(s[FIRST]), w, g, velocity
         cdef vec undamped = splat(1 if self.steps[0] == 1 else 1 - s[SECOND])
         cdef Index v
-        for v in range(mine.start, mine.stop):
+        for v in range(vectors.start, vectors.stop):
             claim(weights + v * LANES + CLAIM_AHEAD)
             w = load(weights + v * LANES)
-            g = vfma(decay, w, load(gradient + v * LANES) * clip)
+            g = vfma(decay, w, load(gradient + (v - vectors.start) * LANES) * clip)
             if not plain:
                 velocity = vfma(momentum, load(velocities + v * LANES), g * undamped)
                 store(velocities + v * LANES, velocity)
@@ -119,13 +120,11 @@ cdef class SgdUpdate(Update):
 cdef class AdamUpdate(Update):
     """weights -= rate * mean(g) / sqrt(mean(g²)). With VARIANT, decay is decoupled (AdamW)."""
 
-    cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(self.weights.shape[0] // LANES, job.part, job.parts)
+    cdef void update(self, Span vectors, const real* gradient) noexcept nogil:
         cdef const double* s = &self.settings[0]
         cdef real* weights = &self.weights[0]
         cdef real* means = &self.first[0]
         cdef real* squares = &self.second[0]
-        cdef const real* gradient = &self.gradient[0]
         cdef double steps = <double>self.steps[0], unbias = sqrt(1 - pow(s[SECOND], steps))
         cdef vec step = splat(-s[RATE] * unbias / (1 - pow(s[FIRST], steps)))
         cdef vec epsilon = splat(s[EPSILON] * unbias), clip = splat(s[CLIP_SCALE])
@@ -134,10 +133,10 @@ cdef class AdamUpdate(Update):
         cdef vec beta1 = splat(s[FIRST]), new1 = splat(1 - s[FIRST])
         cdef vec beta2 = splat(s[SECOND]), new2 = splat(1 - s[SECOND]), w, g, mean, square
         cdef Index v
-        for v in range(mine.start, mine.stop):
+        for v in range(vectors.start, vectors.stop):
             claim(weights + v * LANES + CLAIM_AHEAD)
             w = load(weights + v * LANES)
-            g = vfma(l2, w, load(gradient + v * LANES) * clip)
+            g = vfma(l2, w, load(gradient + (v - vectors.start) * LANES) * clip)
             mean = vfma(beta1, load(means + v * LANES), new1 * g)
             square = vfma(beta2, load(squares + v * LANES), new2 * g * g)
             store(means + v * LANES, mean)
