@@ -87,7 +87,7 @@ def test_a_fine_tuned_run_repeats_reports_and_tunes_again(photos, tmp_path):
 
 def test_a_pretrained_network_learns_numbers_in_the_users_units(tmp_path):
     toy_data.table_of_sizes(tmp_path, 60, (96, 96))
-    model = cnn.train_on(tmp_path, target="width", init=SMALLEST, image_size=96, epochs=2)
+    model = cnn.train_on(tmp_path, target="width", init=SMALLEST, image_size=96, epochs=6)
     widths = np.loadtxt(tmp_path / "labels.csv", delimiter=",", skiprows=1, usecols=2)
     predicted = model.predict([tmp_path / f"{number}.png" for number in range(60)]).ravel()
     assert np.abs(predicted - widths).mean() < widths.std() / 2

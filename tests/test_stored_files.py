@@ -59,7 +59,7 @@ def test_an_unfinished_run_of_format_1_ends_where_it_would_have(tmp_path, monkey
 
 def test_an_unfinished_fit_of_format_1_ends_where_it_would_have(tmp_path):
     out = shutil.copytree(RUN / "unfinished" / "numbers", tmp_path / "numbers")
-    x = np.linspace(-1, 1, 40, dtype="f").reshape(20, 2) ** 3
+    x = np.load(RUN / "unfinished" / "numbers_x.npy")
     model = cnn.Sequential(cnn.Linear(2, 1), seed=0)
     cnn.Trainer(model, cnn.SGD(lr=0.05), cnn.MSELoss()).fit(
         x, 100 + 20 * x[:, 0], epochs=4, batch_size=5, validation=0.2, out=out, resume=True
