@@ -8,6 +8,7 @@ cpdef enum:
 cdef struct Port:
     char* data
     bint pixels  # uint8, divided by 255 when read; else reals, or int64 labels
+    bint single  # it has one sample, so the first step means nothing
     Index steps[4]
 
 # One call of an operation: some samples, and a share of the work on them.

@@ -395,7 +395,7 @@ cdef Port port_of(const Py_buffer* view) noexcept:
     cdef Port port
     cdef int axis
     port.data = <char*>view.buf
-    port.pixels = view.itemsize == 1
+    port.pixels, port.single = view.itemsize == 1, view.ndim and view.shape[0] == 1
     for axis in range(4):
         port.steps[axis] = view.strides[axis] // view.itemsize if axis < view.ndim else 0
     return port

@@ -45,6 +45,7 @@ cdef void run_in_chunks(Prepared self, char* x, bint pixels, float* y,
     cdef Index first = 0, count, item_size = 1 if pixels else sizeof(float)
     ports[0].pixels, ports[0].steps = pixels, self._steps[0]
     ports[1].pixels, ports[1].steps = False, self._steps[1]
+    ports[0].single = ports[1].single = False
     while first < samples:
         count = min(samples - first, (<Program>self._program).capacity)
         ports[0].data = x + first * self.input_size * item_size

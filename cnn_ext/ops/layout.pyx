@@ -60,7 +60,8 @@ cdef class Transfer(Op):
         cdef char* borrowed = NULL
         if self.image is not self.tensor:
             channel_step, pitch = height * width, 1
-        if (self.tensor.borrowable and not port.pixels and port.steps[0] == self.tensor.size
+        if (self.tensor.borrowable and not port.pixels
+                and (port.single or port.steps[0] == self.tensor.size)
                 and (self.image.channels == 1 or port.steps[1] == channel_step)
                 and (height == 1 or port.steps[2] == width * pitch)
                 and (width == 1 or port.steps[3] == pitch)):

@@ -95,3 +95,11 @@ def test_a_matching_array_is_not_copied(kernel_set, size):
     assert (y == 1).all()
     session.program.run(2, scattered(x), y)
     assert (inner.view(2, x.dtype)[0] == 1).all()
+
+
+def test_a_single_sample_is_not_copied_whatever_its_stride(kernel_set):
+    session = Inference(cnn.ReLU().graph((16,)), 1)
+    x, y = np.ones((1, 40), np.float32)[:, :16], np.empty((1, 16), np.float32)
+    session.program.run(1, x, y)
+    assert np.isnan(session.program.ops[0].tensors[0].view(1, x.dtype)).all()
+    assert (y == 1).all()
