@@ -7,7 +7,8 @@ import numpy as np
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array
 from cnn.graph.node import Node
-from cnn.lower.rearrange import filled_view, inverse, permute, reshape, view_of, with_gradients
+from cnn.graph.shapes import inverse
+from cnn.lower.rearrange import filled_view, permute, reshape, view_of, with_gradients
 from cnn.plan.builder import Plan, Value
 from cnn.plan.formulas import Formula, count_bands
 from cnn.plan.rearranging import Part, Shared, View, Window
@@ -90,7 +91,7 @@ def reduce(
 def _reduce_some_pixels(plan: Plan, x: Value, shape: Shape, how: str) -> Value:
     """Counts the axes that stay as channels."""
     kept = [*(axis for axis in range(1, len(shape)) if shape[axis] > 1), 0]
-    order = [*kept, *(axis for axis in range(len(shape)) if axis not in kept)]
+    order = (*kept, *(axis for axis in range(len(shape)) if axis not in kept))
     size = math.prod(shape)
     rows = reshape(plan, permute(plan, x, order), (size, math.prod(x.shape) // size))
     result = view_of(reduce(plan, rows, (size, 1), how)).reshaped(tuple(shape[a] for a in order))

@@ -12,7 +12,7 @@ import numpy as np
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array
 from cnn.graph.node import Node
-from cnn.graph.shapes import slice_range
+from cnn.graph.shapes import inverse, slice_range
 from cnn.plan.builder import Plan, Value
 from cnn.plan.rearranging import View, concatenated
 
@@ -75,10 +75,6 @@ def permute(plan: Plan, x: Value, axes: Sequence[int]) -> Value:
     return plan.permuted(x, view_of(x), axes)
 
 
-def inverse(axes: Sequence[int]) -> list[int]:
-    return sorted(range(len(axes)), key=axes.__getitem__)
-
-
 def take(plan: Plan, x: Value, axis: int, places: range) -> Value:
     return plan.rearranged(view_of(x).taken(axis, _listed(places)))
 
@@ -112,7 +108,7 @@ def flatten(plan: Plan, x: Value) -> Value:
 def lower_permute(plan: Plan, node: Node, x: Value) -> Value:
     axes = node.arguments["axes"]
     y = permute(plan, x, axes)
-    return with_gradients(plan, y, (x, lambda dy: permute(plan, dy, inverse(axes))))
+    return with_gradients(plan, y, (x, lambda dy: permute(plan, dy, inverse(tuple(axes)))))
 
 
 def lower_slice(plan: Plan, node: Node, x: Value) -> Value:

@@ -20,6 +20,9 @@ from cnn_ext.vectors.simd cimport (
     whole_vectors,
 )
 
+cpdef enum:
+    BLOCK_TILES = 66  # the most that share one reading of the weights
+
 cdef enum:
     BLOCK_REALS = 57024  # of the transformed tiles that are multiplied at once
     NEAR_WEIGHTS = 160_000  # these fit the level-2 cache beside them
@@ -55,9 +58,9 @@ cdef class WinogradCorrelate(Tiled):
         self.inputs = min(whole_vectors(weights.band << self.bfloat16), source.pitch)
         self.source_step, self.target_step = self.inputs >> self.bfloat16, target.pitch
         # Weights that come from afar should serve many tiles, and those packed on demand all.
-        fewest = 18 if weights.size <= NEAR_WEIGHTS else 66
+        fewest = 18 if weights.size <= NEAR_WEIGHTS else BLOCK_TILES
         fitting = BLOCK_REALS // (self.points * (self.source_step + target.pitch)) // 6 * 6
-        self.block = min(max(fitting, fewest), 66, source.count * self.tiles)
+        self.block = min(max(fitting, fewest), BLOCK_TILES, source.count * self.tiles)
         self.grain = ceil_div(16 if fewest == 18 else 32, self.tiles)
         if weights.on_demand:
             self.block, self.grain = source.count * self.tiles, source.count

@@ -20,7 +20,7 @@ from cnn_ext.vectors.simd cimport (
     sum_lanes, vec, vfma,
 )
 
-from cnn_ext.engine import splits_avx512
+from cnn_ext import engine
 
 
 cdef extern from "cnn_ext/vectors/lanes.h" nogil:
@@ -60,7 +60,7 @@ cdef struct Rows:
     real* copy
     real_bits nonzero[2][LANES]
 
-cdef int FMAS_IN_A_CYCLE = 1 if LANES == 16 and splits_avx512 else 2
+cdef int FMAS_IN_A_CYCLE = 1 if LANES == 16 and engine.splits_avx512 else 2
 
 
 cdef void multiply_skipping_zeros(const Product* product) noexcept nogil:

@@ -39,7 +39,6 @@ CYCLES: Work = {
     "patch": 3.71,
     "unpooled vector": 4.0,
 }
-BLOCK_TILES = 66  # Winograd's weights are read once for so many
 CACHED_BYTES = 2**20  # of one layer's weights; more come from the level-3 cache or main memory
 
 
@@ -122,7 +121,7 @@ def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
         work |= {f"{patch}×{patch} input point": inputs, f"{patch}×{patch} output point": outputs}
         parts.append(work)
         packed += patch**2 * depth * vectors / (1 + bfloat16)
-        blocks = max(blocks, tiles * source.count / BLOCK_TILES)
+        blocks = max(blocks, tiles * source.count / cpu.block_tiles)
     sums = (p.direction == "dweight") * p.conv.weight.size / cpu.lanes
     weights = _weights(p, cpu, packed, sums, blocks)
     return _total(*parts, weights, _unpooling(p, cpu))

@@ -19,11 +19,13 @@ class Cpu(NamedTuple):
 
     lanes: int
     panel: int  # the columns of a register tile
+    block_tiles: int  # Winograd's weights are read once for so many
     bfloat16: str  # "faster", "native", "emulated" or "missing"
 
     @classmethod
     def of(cls, plan: Plan) -> "Cpu":
-        return cls(plan.lanes, plan.kernels.panel_columns, plan.kernels.bfloat16_support())
+        k = plan.kernels
+        return cls(plan.lanes, k.panel_columns, k.BLOCK_TILES, k.bfloat16_support())
 
 
 @dataclass
