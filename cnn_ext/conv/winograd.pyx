@@ -9,7 +9,7 @@ from cnn_ext.conv.tiling cimport Place, Planes, Tiled, move_on, place_of, plane_
 from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
-from cnn_ext.tile.product cimport empty_product, multiply, offsets, panel_step
+from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
 from cnn_ext.tile.tile cimport (
     PANEL, RUN_STEPS, Finish, Product, Range, finished, share_product,
 )
@@ -244,7 +244,7 @@ cdef class WinogradWeightGradient(Tiled):
         self.inputs, self.outputs = min(x.pitch, 32), min(dy.pitch, 64)
         self.block = min(GRADIENT_POINTS // self.points << bfloat16, x.count * self.tiles)
         self.source_plane = plane_size(self.block * self.inputs)
-        self.target_plane = plane_size(self.block * self.outputs)
+        self.target_plane = plane_size(packed_size(self.block, self.outputs))
         self.product_plane = plane_size(self.inputs * self.outputs)
         bands = len(self.origins) * ceil_div(x.channels, self.inputs)
         self.band_step = self.source_plane * (dy.pitch > self.outputs)  # else each is used once
@@ -277,21 +277,19 @@ cdef class WinogradWeightGradient(Tiled):
     cdef void add_block(self, const Job* job, Span tiles, Span down, Span across,
                         bint fresh) noexcept nogil:
         cdef real* products = at(self.scratch, job)
-        cdef Planes dy = Planes(products + self.points * self.product_plane, self.outputs,
-                                self.target_plane)
+        cdef Planes dy = Planes(products + self.points * self.product_plane,
+                                panel_step(self.outputs), self.target_plane)
         cdef Planes x = Planes(NULL, self.inputs, self.source_plane)
         cdef Index count = tiles.stop - tiles.start, i, j, k, piece, point
         cdef Index each = ceil_div(self.source.channels, self.inputs)
         cdef Span inputs, outputs
         cdef Product p = empty_product()
         p.a_rows, p.a_steps = &self.channel_rows[0], &self.tile_steps[0]
-        p.c_rows, p.b_step, p.bfloat16 = &self.product_rows[0], self.outputs, self.bfloat16
-        p.depth = ceil_div(count, 1 + self.bfloat16)
+        p.c_rows, p.b_step, p.bfloat16 = &self.product_rows[0], dy.tile_step, self.bfloat16
+        p.depth, p.b_panel = ceil_div(count, 1 + self.bfloat16), count * dy.tile_step
         for j in range(across.start, across.stop):
             outputs = Span(j * self.outputs, min((j + 1) * self.outputs, self.target.pitch))
-            self.transform_target(job, tiles, outputs, dy)
-            for k in range(self.points if self.bfloat16 else 0):
-                pair_halves(dy.data + k * dy.plane, dy.tile_step, p.depth, count)
+            self.fill_panels(job, tiles, outputs, dy)
             for i in range(down.start, down.stop):
                 piece, inputs.start = i // each, i % each * self.inputs
                 inputs.stop = min(inputs.start + self.inputs, self.source.pitch)
@@ -314,6 +312,15 @@ cdef class WinogradWeightGradient(Tiled):
                     restore_weights(self, 4, job, piece, inputs.start, p.rows, outputs, fresh)
                 else:
                     restore_weights(self, 6, job, piece, inputs.start, p.rows, outputs, fresh)
+
+    cdef void fill_panels(self, const Job* job, Span tiles, Span outputs, Planes dy) noexcept nogil:
+        """Transforms a band of dy into panels of B."""
+        cdef Index count = tiles.stop - tiles.start, first = outputs.start, k
+        while first < outputs.stop:
+            self.transform_target(job, tiles, Span(first, min(first + PANEL, outputs.stop)), dy)
+            for k in range(self.points if self.bfloat16 else 0):
+                pair_halves(dy.data + k * dy.plane, dy.tile_step, ceil_div(count, 2), count)
+            first, dy.data = first + PANEL, dy.data + count * PANEL
 
 
 cdef inline void pair_halves(real* tiles, Index step, Index half, Index count) noexcept nogil:
