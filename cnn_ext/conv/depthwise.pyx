@@ -14,8 +14,8 @@ from libc.string cimport memset
 from cnn_ext.conv.epilogue cimport Epilogue, finish_at
 from cnn_ext.conv.sweep cimport Axis, axis_of, extent
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.tile.tile cimport Finish, finished
-from cnn_ext.vectors.maths cimport permute
+from cnn_ext.tile.tile cimport LINE, Finish
+from cnn_ext.vectors.maths cimport clamp, permute
 from cnn_ext.vectors.simd cimport (
     LANES, at, claim, fetch, load, load_bits, opaque, real, real_bits, splat, store, sums_at,
     unshared, vec, vector_start, vectors_in, vfma_into, whole_vectors,
@@ -223,22 +223,15 @@ cdef inline void with_length(DepthwiseSweep op, const Strip* s, Form form) noexc
 cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
     """`strip` holds the outputs' sums or, for the weight gradient, dy."""
     cdef vec strip[LONGEST]
-    cdef Index pitch = op.source.pitch, step = op.across.stride * pitch, v, c, k, row
-    cdef Index tap_step = op.tap_step * op.members, fresh = form.length * op.across.step
+    cdef Index pitch = op.source.pitch, step = op.across.stride * pitch, v, c, k
+    cdef Index tap_step = op.tap_step * op.members
     cdef real* y
     cdef int i
     for v in range(s.vectors.start, s.vectors.stop):
         c = vector_start(v, pitch)
         y = s.target + c
-        if s.ahead:  # in order, which the processor's own prefetching then follows
-            for row in range(op.down.step):
-                for k in range(fresh):
-                    fetch(s.ahead + row * op.width * pitch + (v * fresh + k) * LANES)
-            for i in range(form.length):
-                if form.gradient:
-                    fetch(y + (form.length + i) * step)
-                else:
-                    claim(y + (form.length + i) * step)
+        if s.ahead:
+            look_ahead(op, s, v, y + form.length * step, step, form)
         for i in range(form.length):
             strip[i] = splat(0)
             if form.gradient and i < s.count:
@@ -246,40 +239,98 @@ cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexc
             elif not form.gradient and s.finish.bias:
                 strip[i] = load(s.finish.bias + c)
         for k in range(s.lines):
-            slide(s, &s.readings[k], v, pitch, tap_step, strip, form)
-        y = s.target + c
-        for i in range(0 if form.gradient else form.length):
+            if form.gradient:
+                add_to_taps(s, &s.readings[k], v, pitch, tap_step, strip, form)
+            else:
+                add_to_strip(s, &s.readings[k], c, tap_step, strip, form, 0)
+                if form.step == 2:
+                    add_to_strip(s, &s.readings[k], c, tap_step, strip, form, 1)
+        if not form.gradient:
+            store_strip(s, strip, c, step, form.length)
+
+
+cdef inline void look_ahead(DepthwiseSweep op, const Strip* s, Index v, real* y, Index step,
+                            Form form) noexcept nogil:
+    """Asks for x in order, which the processor's own prefetching then follows."""
+    cdef Index fresh = form.length * (op.across.step if form.taps == 1 else form.step), _, k
+    cdef const real* x = s.ahead + v * fresh * LANES
+    for _ in range(op.down.step):
+        for k in range(ceil_div(fresh * LANES, LINE)):
+            fetch(x + k * LINE)
+        x += op.width * op.source.pitch
+    for _ in range(form.length if v * LANES % LINE == 0 else 0):
+        if form.gradient:
+            fetch(y)
+        else:
+            claim(y)
+        y = opaque(y + step)
+
+
+cdef inline void store_strip(const Strip* s, vec* strip, Index c, Index step,
+                             int length) noexcept nogil:
+    """As `finished` does, but with each question asked once."""
+    cdef real* y = s.target + c
+    cdef int i
+    if s.finish.addend:
+        for i in range(length):
             if i < s.count:
-                store(y, finished(&s.finish, strip[i], y - s.target))
-                y = opaque(y + step)
+                strip[i] = strip[i] + load(s.finish.addend + c + i * step)
+    if s.finish.clamps:
+        for i in range(length):
+            strip[i] = clamp(strip[i], splat(s.finish.low), splat(s.finish.high))
+    for i in range(length):
+        if i == s.count:
+            break
+        store(y, strip[i])
+        y = opaque(y + step)
 
 
-cdef inline void slide(const Strip* s, const Reading* reading, Index v, Index pitch, Index tap_step,
-                       vec* strip, Form form) noexcept nogil:
-    """strip[i] += x[i * step + j] * taps[j] or, for the gradient, taps[j] += x[…] * strip[i]."""
+cdef inline vec read(const Reading* reading, int pixel, Index offset, Form form) noexcept nogil:
+    cdef vec x = load(reading.pixels[pixel] + offset)
+    return permute(x, load_bits(reading.spread)) if form.grouped else x
+
+
+cdef inline void add_to_strip(const Strip* s, const Reading* reading, Index c, Index tap_step,
+                              vec* strip, Form form, int first) noexcept nogil:
+    """strip[i] += x[i * step + j] * weights[j], for j = first, first + step, ...
+
+    One x at a time needs the fewest registers.
+    """
+    cdef vec taps[WIDEST]
+    cdef const real* weights = reading.weights + c + first * tap_step
+    cdef vec x
+    cdef int count = (form.taps - first + form.step - 1) // form.step, i, k
+    for k in range(count):
+        taps[k], weights = load(weights), opaque(weights + form.step * tap_step)
+    for i in range(form.length + count - 1):
+        x = read(reading, i * form.step + first, s.shift + c, form)
+        for k in range(count):
+            if 0 <= i - k < form.length:
+                strip[i - k] = vfma_into(x, taps[k], strip[i - k])
+
+
+cdef inline void add_to_taps(const Strip* s, const Reading* reading, Index v, Index pitch,
+                             Index tap_step, const vec* dy, Form form) noexcept nogil:
+    """taps[j] += x[i * step + j] * dy[i]"""
     cdef vec taps[WIDEST]
     cdef vec x[READS]
-    cdef Index c = vector_start(v, pitch), offset = s.shift + c
-    cdef real* weights = reading.weights + c
+    cdef Index c = vector_start(v, pitch)
+    cdef real* sums = reading.weights + c
     cdef int step = form.step, i, j
     for j in range(form.taps):
-        taps[j] = splat(0) if form.gradient else load(weights + j * tap_step)
+        taps[j] = splat(0)
     for i in range(form.length):
-        if form.gradient and i == s.count:  # a dy of zero would turn an infinite x into NaN
+        if i == s.count:  # a dy of zero would turn an infinite x into NaN
             break
         for j in range(form.taps):
             if i == 0 or j >= form.taps - step:
-                x[i * step + j] = load(reading.pixels[i * step + j] + offset)
-                if form.grouped:
-                    x[i * step + j] = permute(x[i * step + j], load_bits(reading.spread))
-            if form.gradient:
-                taps[j] = vfma_into(x[i * step + j], strip[i], taps[j])
-            else:
-                strip[i] = vfma_into(x[i * step + j], taps[j], strip[i])
-    for j in range(form.taps if form.gradient else 0):
+                x[i * step + j] = read(reading, i * step + j, s.shift + c, form)
+            taps[j] = vfma_into(x[i * step + j], dy[i], taps[j])
+    for j in range(form.taps):
         if c < v * LANES:
             taps[j] = unshared(v, pitch, taps[j])
-        store(weights + j * tap_step, load(weights + j * tap_step) + taps[j])
+        store(sums, load(sums) + taps[j])
+        sums = opaque(sums + tap_step)
 
 
 cdef class DepthwiseWeights(Op):
