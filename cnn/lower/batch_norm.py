@@ -14,6 +14,7 @@ from cnn_ext.engine import Op
 from cnn_ext.kernels import Kernels
 
 HALVE_FROM_VALUES = 2**18  # a smaller batch stays in cache
+DEAR_SLOPES = ("silu", "hardswish")
 
 
 def _new_table(plan: Plan, channels: int) -> Array:
@@ -38,9 +39,8 @@ class PixelPasses:
     def gradient_sums(self, *tensors: Value) -> Op:
         return self.kernels.NormGradientSums(tensors, self.table, self.from_batch, *self.activation)
 
-    def backward(self, x: Value, dy: Value, dx: Value) -> Op:
-        """A halved dy is behind the activation already."""
-        activation = self.activation if dy.pitch == dx.pitch else NO_ACTIVATION
+    def backward(self, x: Value, dy: Value, dx: Value, behind_activation: bool) -> Op:
+        activation = NO_ACTIVATION if behind_activation else self.activation
         return self.kernels.NormBackward((x, dy, dx), self.table, self.from_batch, *activation)
 
 
@@ -56,7 +56,7 @@ class PlanePasses(PixelPasses):
     def gradient_sums(self, *tensors: Value) -> Op:
         return self.kernels.PlaneGradientSums(tensors, self.table)
 
-    def backward(self, x: Value, dy: Value, dx: Value) -> Op:
+    def backward(self, x: Value, dy: Value, dx: Value, behind_activation: bool) -> Op:
         return self.kernels.PlaneBackward((x, dy, dx), self.table, self.from_batch)
 
 
@@ -67,6 +67,14 @@ def _halved(plan: Plan, node: Node, x: Value) -> Value | None:
     if plan.bfloat16 and node.arguments["from_batch"] and convolved and large:
         return plan.value((x.pitch // 2, *x.shape[1:]), padded=False)
     return None
+
+
+def _room_for_dy(plan: Plan, node: Node, x: Value, dy: Value) -> Value | None:
+    """Where dy waits for the batch's sums, if it is to be halved or its slope is dear to repeat."""
+    if not x.needs_gradient or plan.is_kept_anyway(dy):
+        return None
+    dear = node.arguments["from_batch"] and any(one.op in DEAR_SLOPES for one in node.fused)
+    return _halved(plan, node, x) or (plan.value(x.shape) if dear else None)
 
 
 def _table_arguments(node: Node, table: Array) -> tuple[Any, ...]:
@@ -126,9 +134,8 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
     y = plan.remakable(apply)
 
     def add_backward(dy: Value) -> None:
+        copy = _room_for_dy(plan, node, x, dy)
         if from_batch or learning:
-            wanted = x.needs_gradient and not plan.is_kept_anyway(dy)
-            copy = _halved(plan, node, x) if wanted else None
             plan.add(partial := passes.gradient_sums(kept, copy or dy, dy), "sums")
             gradients = [
                 plan.gradient_of(one) if one and plan.learns(one) else plan.zeros(table.shape[1])
@@ -143,7 +150,7 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
                 plan.add_last(total, "sums")
         if x.needs_gradient:
             dx = plan.value(x.shape)
-            plan.add(passes.backward(kept, dy, dx), "dx")
+            plan.add(passes.backward(kept, dy, dx, behind_activation=copy is not None), "dx")
             plan.send(x, dx)
 
     plan.on_backward(y, add_backward)

@@ -23,7 +23,7 @@ from cnn_ext.vectors.simd cimport (
 from cnn_ext.vectors.sums cimport PixelOp, next_run, sum_strided
 
 cdef enum:
-    FORWARD, HALVE, SUMS, BACKWARD
+    FORWARD, KEEP, SUMS, BACKWARD
 
 cdef enum:
     FAR_REALS = 1 << 20  # a batch this large has left the cache when the next stage reads it
@@ -32,7 +32,7 @@ cdef enum:
 cdef struct Run:
     const real* x
     real* dy
-    real* last  # y, dx, or the dy to be halved
+    real* last  # y, dx, or the dy to be kept
     vec p, q
     bint from_batch, halved_x, halved_dy
 
@@ -256,7 +256,7 @@ cdef class NormForward(NormPass):
 cdef class NormGradientSums(NormPass):
     """Partial sums of dy and of dy * xhat.
 
-    tensors: x, dy as it is kept, dy. A halved dy gets the gradient behind the activation.
+    tensors: x, dy as it is kept, dy. A dy that is kept apart is the one behind the activation.
     """
 
     def __init__(self, tuple tensors, *arguments):
@@ -267,7 +267,7 @@ cdef class NormGradientSums(NormPass):
         if self.kept_dy is self.last:
             with_activation(self, job, offset, pixels, SUMS)
         else:  # in one loop, each vector's chain of steps would be too long to overlap the next
-            with_activation(self, job, offset, pixels, HALVE)
+            with_activation(self, job, offset, pixels, KEEP)
             visit_pixels(self, job, offset, pixels, SUMS, -1)
 
 
@@ -306,7 +306,7 @@ cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index p
     cdef Channels c
     cdef vec gradient, dbeta, dgamma
     cdef bint far = op.last.size * op.last.count > FAR_REALS and pitch == columns
-    if kind == HALVE or (kind != SUMS and far):
+    if kind == KEEP or (kind != SUMS and far):
         for i in range(pixels):
             for v in range(pitch // LANES):
                 start = i * pitch + v * LANES
@@ -340,13 +340,15 @@ cdef inline vec visit_vector(const Run* run, Channels c, Index here, Index ahead
         store(run.last + here, y if function < 0 else activate(function, y, run.p, run.q))
         return y
     fetch(run.dy + (ahead >> run.halved_dy))
-    dy = load(run.last + here) if kind == HALVE else load_kept(run.dy, here, run.halved_dy)
+    dy = load(run.last + here) if kind == KEEP else load_kept(run.dy, here, run.halved_dy)
     if function >= 0:
         dy = differentiate(function, y, dy, run.p, run.q)
     if kind == BACKWARD:
         store(run.last + here, (less_means(c, x, dy) if run.from_batch else dy) * c.scale)
-    elif kind == HALVE:
+    elif kind == KEEP and run.halved_dy:
         store_pairs(run.dy + (here >> 1), dy)
+    elif kind == KEEP:
+        store(run.dy + here, dy)
     return dy
 
 

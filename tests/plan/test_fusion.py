@@ -66,6 +66,16 @@ def test_fused_equals_one_by_one(kernel_set, case, how):
     assert_all_close(model.state_dict(), apart.state_dict(), floor=1)
 
 
+@pytest.mark.parametrize("activation", [cnn.SiLU, cnn.Hardswish, cnn.ReLU6])
+def test_a_batch_norm_applies_its_activations_slope_once(kernel_set, activation):
+    layers = cnn.Conv2d(3, 20, 1), cnn.BatchNorm2d(20), activation(), cnn.Conv2d(20, 5, 1)
+    model, x, dy = make_case(cnn.Sequential(*layers), (3, 3, 5, 7))
+    apart = copy.deepcopy(model)
+    model.forward(x), forward(apart, x)
+    expected = {"dx": backward(apart, dy)} | apart.grads
+    assert_close_together({"dx": model.backward(dy)} | model.grads, expected)
+
+
 @given(case=NETWORKS, how=SPLITS)
 def test_a_compiled_step_equals_a_step_by_hand(kernel_set, case, how):
     model, x, _ = case
