@@ -198,13 +198,19 @@ cdef inline void take_neighbours(const Slab* s, Rows* r) noexcept nogil:
 cdef inline Row row_of(const Slab* s, const Rows* r, Index m) noexcept nogil:
     """A short vector reaches back, here and above, since what follows A may not be there."""
     cdef Index whole = s.steps // LANES, rest = s.steps % LANES, v
+    cdef const real* later
     cdef Row row
     if r.copy:
         m += r.spare
         return Row(r.copy + m, <uint32_t>r.nonzero[0][m] | <uint64_t>r.nonzero[1][m] << 32)
     row = Row(s.p.a + s.p.a_rows[r.first + m] + s.p.a_steps[s.first], 0)
-    for v in range(whole):
+    for v in range(MOST_STEPS // LANES):
+        if v == whole:
+            break
         row.nonzero |= nonzero_lanes(load(row.values + v * LANES)) << v * LANES
+    later = s.p.a + s.p.a_rows[r.first + min(m + 2, r.count - 1)] + s.p.a_steps[s.first]
+    for v in range(MOST_STEPS // LINE):
+        fetch(later + v * LINE)
     if rest:
         row.nonzero |= (nonzero_lanes(load(row.values + s.steps - LANES)) >> LANES - rest
                         << whole * LANES)
