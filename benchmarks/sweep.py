@@ -13,7 +13,7 @@ from benchmarks.contenders import EAGER_PEERS, TRAINING_PEERS, Case
 from benchmarks.networks import Layer, Network, Shape
 from benchmarks.report import Table, against_peers, by
 from benchmarks.speed import lineup, progress
-from benchmarks.timing import Arena, HungError
+from benchmarks.timing import Arena, DisagreementError, HungError, check_agreement
 
 CHANNELS = (1, 2, 3, 5, 7, 8, 12, 13, 16, 17, 24, 31, 32, 33, 48, 64, 65, 96, 127, 128)
 BATCHES = (1, 2, 3, 7, 8, 16, 17, 32, 50, 64, 100, 128, 256, 512)
@@ -168,6 +168,11 @@ def _layers(options: Namespace, arena: Arena) -> Iterator[Table]:
                 times = arena.compare(case, ["cnn", peer], seconds=0.02, patience=60)
             except HungError as error:  # oneDNN does on a rare shape
                 print(f"  left out: {error}", file=sys.stderr)
+                continue
+            except DisagreementError:  # in NHWC, PyTorch's InstanceNorm2d can be wrong at batch 1
+                ours = arena.answers(case, ["cnn"], 60)
+                check_agreement(ours | arena.answers(cases[text], ["torch"], 60))
+                print("  left out: PyTorch's two memory formats disagree", file=sys.stderr)
                 continue
             row = {"layer": text, "memory": "NHWC" if case.channels_last else "NCHW"}
             row |= against_peers({"cnn": times["cnn"], "torch": times[peer]})

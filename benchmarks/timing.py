@@ -84,6 +84,10 @@ def megabytes(field: str = "VmHWM", process: int | str = "self") -> float:
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
+class DisagreementError(RuntimeError):
+    """Two contenders gave different answers."""
+
+
 def check_agreement(answers: Mapping[str, Sequence[Array]]) -> None:
     """Raise unless everyone's arrays match those of the last contender in float32."""
     reference = [name for name in answers if not CONTENDERS[name].bfloat16][-1]
@@ -94,7 +98,7 @@ def check_agreement(answers: Mapping[str, Sequence[Array]]) -> None:
                 raise RuntimeError(f"{name} gives {actual.shape}, {reference} {expected.shape}")
             error = np.abs(actual - expected).max() / np.abs(expected).max()
             if not error <= tolerance:
-                raise RuntimeError(f"{name} and {reference} differ by {error:.1e} of the largest")
+                raise DisagreementError(f"{name} and {reference} differ by {error:.1e} relatively")
 
 
 def alternate(
@@ -163,16 +167,24 @@ class Arena(ExitStack):
             raise HungError(f"{' and '.join(hung)} gave no answer in {patience:g} s")
         return {name: job.result() for name, job in jobs.items()}
 
+    def answers(self, case: Case, names: Sequence[str], patience: float) -> dict[str, Any]:
+        """Prepares these contenders, all at once, and waits until their threads are idle."""
+        answers = self.gather({name: partial(prepare, name, case) for name in names}, patience)
+        for name in names:
+            self.worker(name).submit(settle).result()
+        return answers
+
     def compare(
         self, case: Case, names: Sequence[str], seconds: float = 0.1, patience: float = 900
     ) -> dict[str, float]:
         """Seconds a call for each contender, once all are seen to give the same answers."""
         if isinstance(case.network, Imported) and case.task == "infer":
             self.worker("torch").submit(export, case.network).result()
-        preparing = {name: partial(prepare, name, case) for name in names}
-        check_agreement(self.gather(preparing, patience))
-        for name in names:
-            self.worker(name).submit(settle).result()
+        ours = [name for name in names if name.startswith("cnn")]
+        others = [name for name in names if name not in ours]
+        # On busy cores, cnn would keep to one thread for the first half second of the rounds.
+        theirs = self.answers(case, others, patience)
+        check_agreement(self.answers(case, ours, patience) | theirs)
         turns = {name: partial(take_turn, self.worker(name), name, seconds) for name in names}
-        peers = [n for n in names if not n.startswith("cnn") and not CONTENDERS[n].bfloat16]
+        peers = [name for name in others if not CONTENDERS[name].bfloat16]
         return alternate(turns, self.rounds, peers)
