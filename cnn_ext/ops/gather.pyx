@@ -1,6 +1,8 @@
 # Copies that rearrange: slices, concatenations, padding, shuffles. Every pixel of the target is
 # put together in the same way, from vectors that are loaded, permuted and blended in.
 
+from libc.string cimport memcpy
+
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
 from cnn_ext.vectors.maths cimport permute
 from cnn_ext.vectors.simd cimport (
@@ -12,6 +14,9 @@ cpdef enum:
     PLAIN_RUN, FIRST_RUN  # these start their vectors; in a plain run, every lane stays put
     BLENDING_RUN, ADDING_RUN  # these come back to them
     MAX_SOURCES = 64
+
+cdef enum:
+    LONG_RUN = 1024  # reals, which the processor prefetches well by itself
 
 # `count` vectors of a target's pixel from `target` on, which are loaded `step` apart.
 cdef struct Run:
@@ -27,8 +32,11 @@ cdef inline void copy_run(int kind, Run run, mask lanes, const real* source, con
     cdef vec value
     # To the next few pixels. The processor's own prefetching cannot follow so many short runs.
     cdef Index ahead = (origins[1] - origins[0]) * pixels if pixels > 1 else 0
+    cdef bint long_and_whole = run.step == LANES and run.count * LANES > LONG_RUN
     for pixel in range(pixels):
-        if origins[pixel] >= 0:
+        if origins[pixel] >= 0 and kind == PLAIN_RUN and long_and_whole:
+            memcpy(target, source + origins[pixel], run.count * LANES * sizeof(real))
+        elif origins[pixel] >= 0:
             start = source + origins[pixel]
             for v in range(run.count):
                 value = load(start + v * run.step)

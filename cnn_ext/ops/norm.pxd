@@ -14,6 +14,7 @@ cdef enum:
 
 cdef enum:
     PLANE_RUN = 2048  # a longer sum in single precision would lose accuracy
+    CHAINS = 4  # of sums, so that none waits for its last addition
 
 cdef struct Sums:
     double plain, weighted
@@ -66,23 +67,36 @@ cdef inline vec less_means(Channels c, vec x, vec dy) noexcept nogil:
     return vfma(xhat(c, x), -c.mean_dy_xhat, dy - c.mean_dy)
 
 
+cdef inline void add_terms(vec* sums, const real* x, const real* dy, Index i,
+                           Channels c) noexcept nogil:
+    cdef vec standard = xhat(c, load(x + i)), term = load(dy + i) if dy else standard
+    sums[0], sums[1] = sums[0] + term, vfma(term, standard, sums[1])
+
+
 cdef inline Sums sums_of(const real* x, const real* dy, Index length, Channels c) noexcept nogil:
     """Of dy and of dy * xhat or, without dy, of xhat and of its square."""
-    cdef Index runs = ceil_div(length, PLANE_RUN), size, last, i, v
+    cdef Index runs = ceil_div(length, PLANE_RUN), size, whole, i, v
     cdef Sums sums = Sums(0, 0)
     cdef Span run
-    cdef vec plain, weighted, standard, term
+    cdef vec chains[CHAINS][2]
+    cdef vec total
+    cdef int k
     for i in range(runs):
         run = share(length, i, runs)
-        size, last = run.stop - run.start, run.stop - LANES
-        standard = xhat(c, load(x + last))
-        term = load(dy + last) if dy else standard
-        plain = unshared(vectors_in(size) - 1, size, term)
-        weighted = unshared(vectors_in(size) - 1, size, term * standard)
-        for v in range(vectors_in(size) - 1):
-            standard = xhat(c, load(x + run.start + v * LANES))
-            term = load(dy + run.start + v * LANES) if dy else standard
-            plain, weighted = plain + term, vfma(term, standard, weighted)
-        term = sum_each(plain, weighted, plain, weighted)
-        sums.plain, sums.weighted = sums.plain + lane(term, 0), sums.weighted + lane(term, 1)
+        size = run.stop - run.start
+        whole = vectors_in(size) - 1
+        for k in range(CHAINS):
+            chains[k][0] = chains[k][1] = splat(0)
+        add_terms(chains[0], x, dy, run.stop - LANES, c)
+        for k in range(2):
+            chains[0][k] = unshared(whole, size, chains[0][k])
+        for v in range(whole // CHAINS):
+            for k in range(CHAINS):
+                add_terms(chains[k], x, dy, run.start + (v * CHAINS + k) * LANES, c)
+        for v in range(whole - whole % CHAINS, whole):
+            add_terms(chains[0], x, dy, run.start + v * LANES, c)
+        total = sum_each(chains[0][0] + chains[1][0], chains[2][0] + chains[3][0],
+                         chains[0][1] + chains[1][1], chains[2][1] + chains[3][1])
+        sums.plain += lane(total, 0) + lane(total, 1)
+        sums.weighted += lane(total, 2) + lane(total, 3)
     return sums

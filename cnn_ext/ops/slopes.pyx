@@ -52,17 +52,19 @@ cdef inline void visit(Slopes op, const Job* job, Index n, Index run, int functi
     cdef real_bits* flat = <real_bits*>at(op.flat, job) + n * op.flat.size + run * LANES
     cdef vec p = splat(op.p), q = splat(op.q), zero = splat(0), value
     cdef vec slope = splat(1.0 / 6 if function == HARDSIGMOID else 1)
-    cdef mask bits = load_bits(flat) if backward else <mask>zero
-    cdef int place = 0
-    for v in range(run * SLOPE_RUN, min((run + 1) * SLOPE_RUN, vectors_in(size))):
+    cdef Span vectors = Span(run * SLOPE_RUN, min((run + 1) * SLOPE_RUN, vectors_in(size)))
+    cdef int lane_bits = 8 * sizeof(real)
+    cdef mask bits = <mask>zero
+    if backward:  # the first vector's bit goes to the top
+        bits = load_bits(flat) << <int>(lane_bits - (vectors.stop - vectors.start))
+    for v in range(vectors.start, vectors.stop):
         i = vector_start(v, size)
         value = load(source + i)
         if backward:
-            store(target + i, vselect(((bits >> place) & 1) - 1, value * slope, zero))
+            store(target + i, vselect(bits >> lane_bits - 1, zero, value * slope))
+            bits = bits + bits
         else:
             store(target + i, activate(function, value, p, q))
-            value = differentiate(function, value, splat(1), p, q)
-            bits = bits | (equal(value, zero) & (1 << place))
-        place += 1
+            bits = bits + bits - equal(differentiate(function, value, splat(1), p, q), zero)
     if not backward:
         store_bits(flat, bits)
