@@ -112,12 +112,15 @@ cdef class DirectWeightGradient(GradientSweep):
     cdef bint bfloat16
 
     def __init__(self, Tensor x, Tensor dy, down, across, Index groups, bint bfloat16=False):
-        # This Product steps from pixel to pixel, and in powers of two they share a cache set.
-        # A gap takes a copy, which pays if each pixel is then read often enough.
+        # This Product steps from pixel to pixel. Far apart, they are slow to fetch, and in powers
+        # of two they share a cache set. A banded copy pays if each is then read often enough.
         taps, steps = len(down.offsets) * len(across.offsets), down.step * across.step
         often = dy.pitch * taps >= 64 * min(taps, steps)
+        apart = x.pitch % 64 == 0 or (x.pitch % LINE == 0 and x.pitch > 256)
+        inputs = x.channels // groups
+        aligned = groups == 1 or LINE % inputs == 0 or inputs % LINE == 0
         super().__init__(x, dy, down, across, groups, False, 288 if bfloat16 else 200,
-                         LINE if x.pitch % 64 == 0 and often else 0)
+                         apart and often and aligned)
         self.bfloat16, self.overread = bfloat16, dy if groups > 1 else x if bfloat16 else None
         if bfloat16 and not self.copied:
             self.reserve(self.pixels[self.pixels.shape[0] - 1] + self.taps[self.depth - 1] + LANES)
@@ -157,7 +160,7 @@ cdef class DirectWeightGradient(GradientSweep):
             p.columns = min(self.sums.pitch - column, (panels.stop - panel) * PANEL)
             p.columns = columns_at_once(p.columns)
             count = ceil_div(p.columns, PANEL)
-            p.a = x + group * self.inputs
+            p.a = x + group * self.inputs // LINE * self.band_step + group * self.inputs % LINE
             p.c = sums_at(self.sums, job) + group * self.sums.pitch + column
             p.finish.addend = NULL if block.first and job.fresh else p.c
             p.wanted = part_of(wanted, panel - panels.start, panels.stop - panels.start)
@@ -169,11 +172,15 @@ cdef class DirectWeightGradient(GradientSweep):
     cdef const real* pair_window(self, const Job* job, const Block* block,
                                  Index half) noexcept nogil:
         """Pairs what pixel k reads with what pixel k + `half` reads."""
-        cdef Index reach = self.taps[self.depth - 1] + (self.groups - 1) * self.inputs + 1
-        cdef Index apart = self.pixels[half] if half < block.pixels else 0
-        pair_rows(block.window, block.window + apart, at(self.scratch, job),
-                  self.pixels[half - 1] + reach,
-                  self.pixels[block.pixels - 1] + reach - apart if apart else 0)
+        cdef Index apart = self.pixels[half] if half < block.pixels else 0, band
+        cdef Index last_tap = self.taps[self.depth - self.inputs]
+        cdef Index reach = last_tap + min(self.groups * self.inputs, self.pitch)
+        cdef const real* x
+        for band in range(self.bands):
+            x = block.window + band * self.band_step
+            pair_rows(x, x + apart, at(self.scratch, job) + band * self.band_step,
+                      self.pixels[half - 1] + reach,
+                      self.pixels[block.pixels - 1] + reach - apart if apart else 0)
         return at(self.scratch, job)
 
     cdef void pack_dy(self, const Job* job, const Block* block, const real* dy,

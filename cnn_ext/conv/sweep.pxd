@@ -37,6 +37,7 @@ cdef class Sweep(Op):
     cdef Index groups, inputs, outputs  # channels of one group
     cdef Index block_samples, block_rows
     cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
+    cdef Index bands, band_step  # images in a window, and the step to a pixel's next LINE
     cdef bint copied, pooled, paired
     cdef const Index[::1] pixels, taps  # offsets into a window
     cdef const Index[::1] lines  # where in `taps` each in channel starts each kernel row

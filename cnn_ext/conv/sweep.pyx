@@ -6,7 +6,7 @@ from cnn_ext.engine cimport ceil_div
 from cnn_ext.tile.tile cimport LINE, PANEL, share_product
 from cnn_ext.vectors.bfloat16 cimport pair_channels
 from cnn_ext.vectors.copying cimport copy_rows
-from cnn_ext.vectors.simd cimport LANES, at, vectors_in, whole_vectors
+from cnn_ext.vectors.simd cimport LANES, at, load, store, vectors_in, whole_vectors
 
 import numpy as np
 
@@ -45,16 +45,26 @@ cdef inline Span on_image(const Axis* axis, Index origin, Index length, Index si
                 min(length, ceil_div(max(size - origin, 0), axis.skip)))
 
 
+cdef inline void copy_lines(const real* source, real* target, Index target_step,
+                            Index count) noexcept nogil:
+    cdef Index _
+    cdef int v
+    for _ in range(count):
+        for v in range(LINE // LANES):
+            store(target + v * LANES, load(source + v * LANES))
+        source, target = source + LINE, target + target_step
+
+
 cdef class Sweep(Op):
     """Walks a kernel over `source` a block of positions at a time.
 
     A block has about `pixels` positions or more. Its window is the source itself or a copy. In a
-    copy, `gap` reals are left between the pixels, and `paired` channels are in bfloat16.
+    copy, `paired` channels are in bfloat16. A `banded` one has an image for each LINE of channels.
     If `pooled`, a 2×2 max-pool follows, and `target` has a pixel for every four positions.
     """
 
     def __init__(self, Tensor source, Tensor target, down, across, Index groups, bint pooled,
-                 Index pixels=96, Index gap=0, bint paired=False):
+                 Index pixels=96, bint banded=False, bint paired=False):
         self.source, self.target, self.tensors = source, target, (source, target)
         self.down, self.across, self.groups = axis_of(down), axis_of(across), groups
         self.height, self.width, self.target_width = source.height, source.width, target.width
@@ -63,7 +73,8 @@ cdef class Sweep(Op):
             self.height, self.width, self.target_width = self.height * self.width, 1, 1
             self.down.count, self.across.count = self.height, 1
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
-        self.pooled, self.paired, self.pitch = pooled, paired, source.pitch + gap
+        self.pooled, self.paired, self.pitch = pooled, paired, LINE if banded else source.pitch
+        self.bands, self.band_step = source.pitch // self.pitch, LINE
         if paired:
             self.inputs, self.overread = ceil_div(self.inputs, 2), source
             self.pitch = groups * self.inputs
@@ -75,7 +86,7 @@ cdef class Sweep(Op):
         rows = ceil_div(self.down.count, ceil_div(self.down.count, rows))
         multiple = 6 if self.across.count == 1 else 2 if pooled or rows > 1 else 1  # tiles, pairs
         self.block_rows = min(ceil_div(rows, multiple) * multiple, self.down.count)
-        self.copied = (gap or paired or overhangs(&self.down, self.height)
+        self.copied = (banded or paired or overhangs(&self.down, self.height)
                        or overhangs(&self.across, self.width))
         self.line, self.plane = self.width * self.pitch, source.size
         if self.copied:
@@ -83,13 +94,18 @@ cdef class Sweep(Op):
             skip_unread(&self.across)
             self.line = extent(&self.across, self.across.count) * self.pitch
             self.plane = extent(&self.down, self.block_rows) * self.line
-            self.reserve(self.block_samples * self.plane + LANES)
+            size = self.block_samples * self.plane
+            if banded:  # an odd number of cache lines, so that the bands do not evict each other
+                self.band_step = (size // LINE | 1) * LINE
+            self.reserve((self.bands - 1) * self.band_step + size + LANES)
 
         self.pixels = self.block_offsets(self.plane, self.down.step * self.line,
                                          self.across.step * self.pitch)
+        channels = outer_sum(np.arange(1), np.arange(ceil_div(self.inputs, LINE)) * self.band_step,
+                             np.arange(LINE))[:self.inputs]
         taps = outer_sum((np.array(down.offsets, np.intp) - self.down.low) * self.line,
                          (np.array(across.offsets, np.intp) - self.across.low) * self.pitch,
-                         np.arange(self.inputs))
+                         channels)
         self.lines = outer_sum(np.arange(len(down.offsets)) * len(across.offsets) * self.inputs,
                                np.arange(1), np.arange(self.inputs))
         self.depth, self.taps = len(taps), np.append(taps, 0)
@@ -149,8 +165,9 @@ cdef class Sweep(Op):
         cdef Index tall = ys.stop - ys.start, wide = xs.stop - xs.start
         cdef real* window = at(self.scratch, job)
         cdef real* corner = window + ys.start * self.line + xs.start * self.pitch
-        if tall < height or wide < width:
-            memset(window, 0, ((samples - 1) * self.plane + height * self.line) * sizeof(real))
+        for i in range(self.bands if tall < height or wide < width else 0):
+            memset(window + i * self.band_step, 0,
+                   ((samples - 1) * self.plane + height * self.line) * sizeof(real))
         source += top * line + self.across.low * pitch
         line, pitch = line * self.down.skip, pitch * self.across.skip
         source += ys.start * line + xs.start * pitch
@@ -160,7 +177,12 @@ cdef class Sweep(Op):
                     for j in range(wide):
                         pair_channels(source + i * line + j * pitch,
                                       corner + i * self.line + j * self.pitch, self.source.channels)
-            elif self.pitch == pitch == self.source.pitch:
+            elif self.bands > 1:
+                for i in range(tall):
+                    for j in range(wide):
+                        copy_lines(source + i * line + j * pitch, corner + i * self.line + j * LINE,
+                                   self.band_step, self.bands)
+            elif self.pitch == pitch:
                 copy_rows(source, line, corner, self.line, tall, wide * pitch)
             else:
                 for i in range(tall):
@@ -186,7 +208,7 @@ cdef class Filter(Sweep):
         # Weights that come from afar should serve many pixels, and those packed on demand all.
         pixels = 200 if weights.size > 16 * BLOCK_REALS else 96
         super().__init__(source, target, down, across, groups, epilogue.pooled,
-                         1024 if weights.on_demand else pixels, 0, weights.bfloat16)
+                         1024 if weights.on_demand else pixels, False, weights.bfloat16)
         self.weights, self.epilogue = weights, epilogue
         self.tensors += epilogue.tensors
         self.max_parts = max(self.down.count >> self.pooled, ceil_div(self.outputs, PANEL))

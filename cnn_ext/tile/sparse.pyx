@@ -64,7 +64,7 @@ cdef int FMAS_IN_A_CYCLE = 1 if LANES == 16 and engine.splits_avx512 else 2
 
 
 cdef void multiply_skipping_zeros(const Product* product) noexcept nogil:
-    """The offsets into A must increase. Its vectors lie `along` its steps, or else its rows."""
+    """A's vectors lie `along` its steps, or else its rows."""
     cdef Product p = product[0]
     cdef bint along = neighbours(p.a_steps, min(p.depth, <Index>LANES)) == LANES
     cdef double density = sampled_density(&p, along) if can_skip(&p, along) else 1
@@ -81,8 +81,8 @@ cdef void multiply_skipping_zeros(const Product* product) noexcept nogil:
 
 
 cdef inline Index neighbours(const Index* offsets, Index most) noexcept nogil:
-    """How many of the offsets follow on from the first."""
-    while most > 1 and offsets[most - 1] - offsets[0] >= most:
+    """How many of the offsets follow on from the first. After a jump, they never rejoin it."""
+    while most > 1 and offsets[most - 1] - offsets[0] != most - 1:
         most -= 1
     return most
 

@@ -124,3 +124,9 @@ def test_an_activation_with_one_slope_needs_neither_x_nor_y_later(kernel_set, ma
         x[...] = y[...] = np.nan
         actual["dx"] = layer.backward(dy)
     assert_all_close(actual, {key: expected[key] for key in actual})
+
+
+@pytest.mark.parametrize("layer", [cnn.ChannelShuffle(2), cnn.GroupNorm(2, 6)], ids=repr)
+def test_planes_that_are_longer_than_a_run(kernel_set, layer):
+    layer, x, dy = make_case(copy.deepcopy(layer), (2, 6, 47, 53))
+    assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
