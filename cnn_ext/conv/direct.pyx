@@ -20,6 +20,8 @@ from cnn_ext.vectors.copying cimport copy_rows
 from cnn_ext.vectors.max2x2 cimport halve_rows
 from cnn_ext.vectors.simd cimport LANES, at, real, sums_at, whole_vectors
 
+import numpy as np
+
 cdef enum:
     NEAR_REALS = 32768  # a tensor or weights this small are likely to be in the level-2 cache
 
@@ -117,14 +119,13 @@ cdef class DirectWeightGradient(GradientSweep):
         taps, steps = len(down.offsets) * len(across.offsets), down.step * across.step
         often = dy.pitch * taps >= 64 * min(taps, steps)
         apart = x.pitch % 64 == 0 or (x.pitch % LINE == 0 and x.pitch > 256)
-        inputs = x.channels // groups
-        aligned = groups == 1 or LINE % inputs == 0 or inputs % LINE == 0
         super().__init__(x, dy, down, across, groups, False, 288 if bfloat16 else 200,
-                         apart and often and aligned)
+                         apart and often)
         self.bfloat16, self.overread = bfloat16, dy if groups > 1 else x if bfloat16 else None
         if bfloat16 and not self.copied:
-            self.reserve(self.pixels[self.pixels.shape[0] - 1] + self.taps[self.depth - 1] + LANES)
-        self.panel_start = self.reserve(self.pixels.shape[0] * MOST_WIDTH * LANES)
+            self.reserve(np.max(self.pixels) + np.max(self.taps) + LANES)
+        widest = min(self.outputs, MOST_WIDTH * LANES)
+        self.panel_start = self.reserve(packed_size(self.pixels.shape[0], widest))
         sums = Tensor(0, self.outputs, self.depth, groups, whole_vectors(self.outputs))
         self.keep_sums(sums, 192)
         self.sums_rows = offsets(self.depth, groups * self.sums.pitch)
@@ -140,34 +141,33 @@ cdef class DirectWeightGradient(GradientSweep):
         cdef bint by_panels = count % job.blocks == 0
         cdef Span panels = share(count, job.block, job.blocks if by_panels else 1)
         cdef Span taps = share(self.depth, job.block, 1 if by_panels else job.blocks)
-        cdef Index panel, group, column
-        cdef const real* x = block.window
+        cdef Index panel, group, column, pieces, taken
         cdef Range wanted = Range(NULL, block.pixels * self.target.pitch)
         cdef Product p = empty_product()
-        p.a_rows, p.a_steps = &self.taps[taps.start], &self.pixels[0]
+        p.a, p.a_steps = block.window, &self.pixels[0]
         p.c_rows, p.rows = &self.sums_rows[taps.start], taps.stop - taps.start
         p.depth, p.bfloat16, p.far = block.pixels, self.bfloat16, self.sums.size > NEAR_REALS
         wanted.start = block.target + wanted.size  # the next block of dy, or of x if that is larger
         if not block.upcoming.size < wanted.size <= 4 * NEAR_REALS:
             wanted = block.upcoming
         if self.bfloat16:
-            count = block.samples if block.samples > 1 else block.rows
-            p.depth = ceil_div(count, 2) * (block.pixels // count)
-            x = self.pair_window(job, block, p.depth)
+            pieces = block.samples if block.samples > 1 else block.rows
+            p.depth = ceil_div(pieces, 2) * (block.pixels // pieces)
+            p.a = self.pair_window(job, block, p.depth)
         panel = panels.start
         while panel < panels.stop:
             group, column = panel // across, panel % across * PANEL
             p.columns = min(self.sums.pitch - column, (panels.stop - panel) * PANEL)
             p.columns = columns_at_once(p.columns)
-            count = ceil_div(p.columns, PANEL)
-            p.a = x + group * self.inputs // LINE * self.band_step + group * self.inputs % LINE
+            taken = ceil_div(p.columns, PANEL)
+            p.a_rows = &self.taps[group * self.depth + taps.start]
             p.c = sums_at(self.sums, job) + group * self.sums.pitch + column
             p.finish.addend = NULL if block.first and job.fresh else p.c
             p.wanted = part_of(wanted, panel - panels.start, panels.stop - panels.start)
-            p.wanted.size *= count
+            p.wanted.size *= taken
             self.pack_dy(job, block, block.target + group * self.outputs + column, &p)
             multiply_skipping_zeros(&p)
-            panel += count
+            panel += taken
 
     cdef const real* pair_window(self, const Job* job, const Block* block,
                                  Index half) noexcept nogil:
@@ -191,7 +191,8 @@ cdef class DirectWeightGradient(GradientSweep):
         p.b, p.b_step = panel, panel_step(p.columns)
         p.b_panel = p.depth * p.b_step
         if not self.bfloat16 and pitch <= PANEL:
-            p.b, p.b_step, left = dy, pitch, 0
+            p.b, p.b_step = dy, pitch
+            return
         while left > 0:
             width = min(left, <Index>PANEL)
             for k in range(p.depth if self.bfloat16 else 0):

@@ -39,7 +39,7 @@ cdef class Sweep(Op):
     cdef Index pitch, line, plane  # steps in a window: to the next pixel, row and sample
     cdef Index bands, band_step  # images in a window, and the step to a pixel's next LINE
     cdef bint copied, pooled, paired
-    cdef const Index[::1] pixels, taps  # offsets into a window
+    cdef const Index[::1] pixels, taps  # offsets into a window; `depth` taps for each group
     cdef const Index[::1] lines  # where in `taps` each in channel starts each kernel row
     cdef Index depth
 

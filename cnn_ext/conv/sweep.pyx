@@ -101,14 +101,13 @@ cdef class Sweep(Op):
 
         self.pixels = self.block_offsets(self.plane, self.down.step * self.line,
                                          self.across.step * self.pitch)
-        channels = outer_sum(np.arange(1), np.arange(ceil_div(self.inputs, LINE)) * self.band_step,
-                             np.arange(LINE))[:self.inputs]
+        channels = np.arange(groups * self.inputs).reshape(groups, 1, -1)
+        channels += channels // LINE * (self.band_step - LINE)
         taps = outer_sum((np.array(down.offsets, np.intp) - self.down.low) * self.line,
-                         (np.array(across.offsets, np.intp) - self.across.low) * self.pitch,
-                         channels)
+                         (np.array(across.offsets, np.intp) - self.across.low) * self.pitch, 0)
         self.lines = outer_sum(np.arange(len(down.offsets)) * len(across.offsets) * self.inputs,
                                np.arange(1), np.arange(self.inputs))
-        self.depth, self.taps = len(taps), np.append(taps, 0)
+        self.depth, self.taps = len(taps) * self.inputs, np.append(taps[:, None] + channels, 0)
         self.cost = (<double>source.count * down.count * across.count * self.groups
                      * vectors_in(self.outputs) * (0.55 * self.depth + 2))
 

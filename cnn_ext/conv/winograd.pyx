@@ -320,7 +320,7 @@ cdef class WinogradWeightGradient(Tiled):
             self.transform_target(job, tiles, Span(first, min(first + PANEL, outputs.stop)), dy)
             for k in range(self.points if self.bfloat16 else 0):
                 pair_halves(dy.data + k * dy.plane, dy.tile_step, ceil_div(count, 2), count)
-            first, dy.data = first + PANEL, dy.data + count * PANEL
+            first, dy.data = first + PANEL, dy.data + count * dy.tile_step
 
 
 cdef inline void pair_halves(real* tiles, Index step, Index half, Index count) noexcept nogil:

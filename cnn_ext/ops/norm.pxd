@@ -95,8 +95,8 @@ cdef inline Sums sums_of(const real* x, const real* dy, Index length, Channels c
                 add_terms(chains[k], x, dy, run.start + (v * CHAINS + k) * LANES, c)
         for v in range(whole - whole % CHAINS, whole):
             add_terms(chains[0], x, dy, run.start + v * LANES, c)
-        total = sum_each(chains[0][0] + chains[1][0], chains[2][0] + chains[3][0],
-                         chains[0][1] + chains[1][1], chains[2][1] + chains[3][1])
-        sums.plain += lane(total, 0) + lane(total, 1)
-        sums.weighted += lane(total, 2) + lane(total, 3)
+        for k in range(1, CHAINS):
+            chains[0][0], chains[0][1] = chains[0][0] + chains[k][0], chains[0][1] + chains[k][1]
+        total = sum_each(chains[0][0], chains[0][1], chains[0][0], chains[0][1])
+        sums.plain, sums.weighted = sums.plain + lane(total, 0), sums.weighted + lane(total, 1)
     return sums

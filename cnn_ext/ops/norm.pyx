@@ -8,6 +8,7 @@
 #
 # x and dy must wait for the whole batch's sums, and the passes are bound by main memory. So the
 # passes that sum them may keep a `halved` copy, in bfloat16, which the later ones read instead.
+# dy is also copied where that spares working out an activation's slope twice.
 
 from libc.math cimport sqrt
 from libc.stdint cimport int64_t

@@ -62,9 +62,9 @@ cdef inline void visit(Slopes op, const Job* job, Index n, Index run, int functi
         value = load(source + i)
         if backward:
             store(target + i, vselect(bits >> lane_bits - 1, zero, value * slope))
-            bits = bits + bits
+            bits = bits << 1
         else:
             store(target + i, activate(function, value, p, q))
-            bits = bits + bits - equal(differentiate(function, value, splat(1), p, q), zero)
+            bits = (bits << 1) - equal(differentiate(function, value, splat(1), p, q), zero)
     if not backward:
         store_bits(flat, bits)

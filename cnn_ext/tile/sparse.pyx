@@ -4,8 +4,9 @@
 # vector of B. The level-1 cache can keep up with that, and so holds a slab of B while all the rows
 # pass. A bit mask for each row says which of the slab's steps it takes.
 #
-# The sums keep their order, and so their bits. Whether to skip is thus decided anew for each
-# product, from a sample of A. Zero times an infinity is NaN, so such a B goes to the dense tile.
+# The sums keep their order, and so their bits, but for the sign of a zero. Whether to skip is thus
+# decided anew for each product, from a sample of A. Zero times an infinity is NaN, so such a B goes
+# to the dense tile.
 
 from libc.math cimport isfinite
 from libc.stdint cimport uint32_t, uint64_t

@@ -274,7 +274,7 @@ def test_packing_on_demand_does_not_follow_the_number_of_threads(kernel_set):
     [
         (cnn.Conv2d(62, 72, 3, padding=1), (3, 62, 5, 6)),
         (cnn.Conv2d(270, 64, 1, 2), (2, 270, 9, 7)),
-        (cnn.Conv2d(64, 64, 2, groups=2), (1, 64, 20, 19)),
+        (cnn.Conv2d(192, 192, 2, groups=8), (1, 192, 20, 11)),
         (cnn.Conv2d(64, 64, 3, groups=8), (2, 64, 4, 5)),
     ],
     ids=repr,
@@ -283,4 +283,12 @@ def test_a_weight_gradient_from_a_banded_copy(kernel_set, layer, shape, method):
     layer, x, dy = in_small_integers(*make_case(copy.deepcopy(layer), shape))
     x = np.where(x > 1, x, np.float32(0))  # so many zeros are skipped
     with forcing(method), split("shared out", 3):
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5, floor=10)
+
+
+@pytest.mark.kernels
+def test_the_last_group_of_a_single_row_is_paired_whole(kernel_set):
+    layer = cnn.Conv2d(96, 96, (1, 3), groups=2)
+    layer, x, dy = in_small_integers(*make_case(layer, (1, 96, 1, 9)))
+    with forcing("direct, bfloat16"):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5, floor=10)
