@@ -18,7 +18,7 @@ cdef enum:
 cdef Axis axis_of(walk):
     cdef Axis axis
     axis.count, axis.step, axis.first, axis.stride = walk.count, walk.step, walk.first, walk.stride
-    axis.low, axis.skip = min(walk.offsets, default=0), 1
+    axis.low, axis.skip, axis.spread = min(walk.offsets, default=0), 1, walk.spread
     axis.reach = max(walk.offsets, default=0) - axis.low + 1
     return axis
 

@@ -1,5 +1,6 @@
 # What the passes of Winograd's method share: tiles, and their transforms (see transforms.pxd).
 
+from cnn_ext.conv.sweep cimport Axis
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div
 from cnn_ext.vectors.simd cimport real
 
@@ -12,14 +13,10 @@ cdef struct Planes:
     real* data
     Index tile_step, plane
 
-# The positions along an axis, as in a Walk. Those of one tile are `spread` apart.
-cdef struct Positions:
-    Index count, step, first, stride, spread
-
 
 cdef class Tiled(Op):
     cdef Tensor source, target
-    cdef Positions down, across
+    cdef Axis down, across
     cdef const Index[:, ::1] origins  # the row and column that each piece of the kernel reads first
     cdef const Index[:, ::1] used  # each piece's points that count; `points` marks the end
     cdef const Index[::1] ys, xs  # the first output of each row and column of tiles
@@ -53,6 +50,6 @@ cdef inline void move_on(Tiled op, Place* place, Index tiles) noexcept nogil:
             place.row, place.sample = 0, place.sample + 1
 
 
-cdef inline Index reached(const Positions* axis, Index start) noexcept nogil:
+cdef inline Index reached(const Axis* axis, Index start) noexcept nogil:
     """How many positions lie on the grid of the tile at `start`, counting from its first."""
     return axis.count - start if axis.spread == 1 else ceil_div(axis.count - start, axis.spread)

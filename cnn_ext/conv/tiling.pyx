@@ -2,6 +2,7 @@
 
 from libc.string cimport memset
 
+from cnn_ext.conv.sweep cimport axis_of
 from cnn_ext.conv.transforms cimport RUN, transform
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.product cimport panel_step
@@ -14,10 +15,6 @@ cdef enum:
     BAND = 64  # rows of a panel whose points fit the level-2 cache
 
 
-cdef Positions positions_of(walk):
-    return Positions(walk.count, walk.step, walk.first, walk.stride, walk.spread)
-
-
 cdef class Tiled(Op):
     """Cuts the outputs into square tiles, each over a square of `source` whose side is `patch`.
 
@@ -28,7 +25,7 @@ cdef class Tiled(Op):
     def __init__(self, Tensor source, Tensor target, down, across, int patch, bint bfloat16,
                  allocate):
         self.source, self.target, self.tensors = source, target, (source, target)
-        self.down, self.across = positions_of(down), positions_of(across)
+        self.down, self.across = axis_of(down), axis_of(across)
         self.patch, self.points, self.side = patch, patch * patch, patch - 2
         pieces = [(y, x) for y in down.pieces() for x in across.pieces()]
         self.origins = np.array([(y.offset, x.offset) for y, x in pieces], np.intp)
