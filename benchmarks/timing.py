@@ -98,7 +98,9 @@ def check_agreement(answers: Mapping[str, Sequence[Array]]) -> None:
                 raise RuntimeError(f"{name} gives {actual.shape}, {reference} {expected.shape}")
             error = np.abs(actual - expected).max() / np.abs(expected).max()
             if not error <= tolerance:
-                raise DisagreementError(f"{name} and {reference} differ by {error:.1e} relatively")
+                raise DisagreementError(
+                    f"{name} and {reference} differ by {error:.1e} of the largest"
+                )
 
 
 def alternate(

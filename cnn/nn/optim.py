@@ -128,10 +128,10 @@ class Optimizer:
             weights = parameter.storage.reshape(-1)
             update = getattr(kernels, self._kernel)(settings, steps, weights, gradient, *slots)
             before.append(plan.named(kernels.CountStep(steps), ""))
-            updates.append(plan.named(update, ""))
+            plan.named(update, "")
             if updater := updaters.get(parameter):
                 updater.then(update)
-                updates[-1] = updater
+            updates.append(updater or update)
         clipping = []
         if self.clip_norm is not None:
             shares = [min(1 + gradient.size // 4096, MAX_PIECES) for gradient in gradients]

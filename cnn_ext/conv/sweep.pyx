@@ -47,6 +47,7 @@ cdef inline Span on_image(const Axis* axis, Index origin, Index length, Index si
 
 cdef inline void copy_lines(const real* source, real* target, Index target_step,
                             Index count) noexcept nogil:
+    """With `copy_rows` in its place, a weight gradient is up to 5% slower."""
     cdef Index _
     cdef int v
     for _ in range(count):

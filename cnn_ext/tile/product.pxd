@@ -4,7 +4,7 @@ from libc.string cimport memset
 
 from cnn_ext.engine cimport Index, ceil_div
 from cnn_ext.tile.tile cimport PANEL, Product
-from cnn_ext.vectors.simd cimport LANES, whole_vectors
+from cnn_ext.vectors.simd cimport LANES, real, whole_vectors
 
 cdef enum:
     DEEPEST = 512  # rows of a panel of B, which with the next must fit the level-2 cache
@@ -13,6 +13,11 @@ cdef enum:
 cdef const Index[::1] offsets(Index count, Index step)
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil
 cdef void multiply_panels(const Product* product) noexcept nogil
+
+
+cdef inline real* first_line(real* room) noexcept nogil:
+    """The first cache line to start in `room`, which must be a LINE longer than is needed."""
+    return <real*>((<size_t>room + 63) & ~<size_t>63)
 
 
 cdef inline Product empty_product() noexcept nogil:

@@ -87,7 +87,7 @@ cdef void multiply_in_depths(const Product* product, Index width) noexcept nogil
     The addend comes last, unless it is C, which the first rows overwrite.
     """
     cdef real room[GATHERED_REALS + 16]
-    cdef real* gathered = <real*>((<size_t>room + 63) & ~<size_t>63)  # on a cache line
+    cdef real* gathered = first_line(room)
     cdef bint gather = gathers(product), in_place = product.finish.addend == product.c, last
     cdef Product p = product[0]
     cdef Index done = 0, most = GATHERED_REALS // PANEL if gather else <Index>DEEPEST, k, n

@@ -12,7 +12,7 @@ from libc.math cimport isfinite
 from libc.stdint cimport uint32_t, uint64_t
 
 from cnn_ext.engine cimport Span, ceil_div, share
-from cnn_ext.tile.product cimport DEEPEST, multiply, pass_columns
+from cnn_ext.tile.product cimport DEEPEST, first_line, multiply, pass_columns
 from cnn_ext.tile.tile cimport LINE, PANEL, Range, finished
 from cnn_ext.vectors.bfloat16 cimport dot_pairs_into
 from cnn_ext.vectors.copying cimport copy_rows
@@ -125,7 +125,7 @@ cdef inline bint repays_skipping(const Product* p, bint along, double density,
 cdef bint multiply_columns(const Product* p, Index width, bint along) noexcept nogil:
     """False if B is not finite. C is then as it was."""
     cdef real room[SUMS_REALS + SLAB_REALS + LINE]
-    cdef real* sums = <real*>((<size_t>room + 63) & ~<size_t>63)  # on a cache line
+    cdef real* sums = first_line(room)
     cdef real* gathered = sums + SUMS_REALS
     cdef Index blocks = ceil_div(p.rows, SUMS_REALS // (width * LANES)), block
     cdef Index most = steps_at_once(width), slabs = ceil_div(p.depth, most)
