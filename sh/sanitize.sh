@@ -6,8 +6,8 @@ cd "$(dirname "$0")/.."
 [ ! -x .venv/bin/python ] || : "${PYTHON:=$PWD/.venv/bin/python}"
 . sh/find-python.sh
 
-runnable=$("$python" -c 'from cnn.core import runtime; print(*runtime.supported_kernel_sets())')
-export CNN_SANITIZE=1 CNN_TARGETS="${CNN_TARGETS:-$runnable float64}"
+fastest=$("$python" -c 'from cnn.core import runtime; print(runtime.kernel_set)')
+export CNN_SANITIZE=1 CNN_TARGETS="${CNN_TARGETS:-$fastest float64}"
 CC=gcc "$python" setup.py --quiet build_ext --build-lib build/sanitize
 cp cnn_ext/*.py build/sanitize/cnn_ext/
 
