@@ -4,8 +4,8 @@
 from libc.math cimport NAN
 
 from cnn_ext.vectors.maths cimport (
-    bell, clamp, exp, exp_of_negative, expm1_of_negative, log, log1p, normal_cdf, sigmoid, tanh,
-    vmin,
+    bell, clamp, exp, exp_of_negative, expm1_of_negative, log, log1p, normal_cdf, over_sigmoid,
+    sigmoid, tanh, vmin,
 )
 from cnn_ext.vectors.simd cimport (
     at_most, less, magnitude, relu, relu_gradient, splat, vec, vfma, vselect, vsqrt,
@@ -34,11 +34,11 @@ cdef inline vec activate(int function, vec x, vec p, vec q) noexcept nogil:
     elif function == TANH:
         return tanh(x)
     elif function == SILU:
-        return x / (splat(1) + exp(-x))
+        return x / over_sigmoid(x)
     elif function == GELU:
         return x * normal_cdf(x, bell(x))
     elif function == GELU_TANH:
-        return x / (splat(1) + exp(-gelu_argument(x)))
+        return x / over_sigmoid(gelu_argument(x))
     elif function == MISH:
         return x * mish_gate(exp(vmin(splat(20), x)))
     elif function == SOFTPLUS:
@@ -93,13 +93,13 @@ cdef inline vec differentiate_kept(int function, vec kept, vec dy, vec p, vec q)
     elif function == TANH:
         return dy * vfma(-kept, kept, splat(1))
     elif function == SILU:
-        s = splat(1) / (splat(1) + exp(-kept))
+        s = splat(1) / over_sigmoid(kept)
         return dy * s * vfma(kept, splat(1) - s, splat(1))
     elif function == GELU:
         s = bell(kept)
         return dy * vfma(kept * splat(0.3989422804014327), s, normal_cdf(kept, s))
     elif function == GELU_TANH:
-        s = splat(1) / (splat(1) + exp(-gelu_argument(kept)))
+        s = splat(1) / over_sigmoid(gelu_argument(kept))
         near = vselect(less(magnitude(kept), splat(100)), kept, splat(0))  # else x² could overflow
         inner = vfma(near * near, splat(3 * 0.07135481627260025), splat(1.5957691216057308))
         return dy * vfma(kept * s * (splat(1) - s), inner, s)

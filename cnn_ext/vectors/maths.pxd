@@ -59,7 +59,7 @@ cdef inline vec tanh(vec x) noexcept nogil:
 
 
 cdef inline vec bell(vec x) noexcept nogil:
-    return exp(x * x * splat(-0.5))
+    return exp(x * x, -0.5)
 
 
 cdef inline vec normal_cdf(vec x, vec bell_of_x) noexcept nogil:
@@ -80,23 +80,37 @@ cdef inline vec normal_cdf(vec x, vec bell_of_x) noexcept nogil:
     return vselect(less(x, splat(0)), tail, splat(1) - tail)
 
 
-cdef inline vec exp(vec x) noexcept nogil:
-    """For any x, in half the steps of `exp_of_negative`, and within 2e-7 + |x| * 2e-8 of itself.
+cdef inline vec exp_factors(vec x, double rate, vec* scale) noexcept nogil:
+    """exp(rate * x) is the result times `scale`, for any x, in half the steps of `exp_parts`.
 
-    It is 2^k * 2^f, with k whole. From x = 88.4 on it is infinite, 0.3 sooner than it need be.
+    That is 2^f * 2^k, with k whole. It is within 2e-7 + |rate * x| * 2e-8 of itself, and infinite
+    from 88.4 on, which is 0.3 sooner than it need be.
     """
     if sizeof(real) == 8:
-        x = exp_of_negative(vmin(splat(700), x * splat(0.5)))
-        return x * x
-    x = clamp(x, splat(-88), splat(89))
+        scale[0] = exp_of_negative(vmin(splat(700), x * splat(0.5 * rate)))
+        return scale[0]
+    x = clamp(x, splat(min(-88 / rate, 89 / rate)), splat(max(-88 / rate, 89 / rate)))
     cdef vec rounder = splat(12582912.0 + 127)  # the sum's low bits are then the exponent's field
-    cdef vec rounded = vfma(x, splat(M_LOG2E), rounder)
-    cdef vec f = vfma(x, splat(M_LOG2E), rounder - rounded)
+    cdef vec rounded = vfma(x, splat(rate * M_LOG2E), rounder)
+    cdef vec f = vfma(x, splat(rate * M_LOG2E), rounder - rounded)
+    scale[0] = <vec>(<mask>rounded << 23)
     # The polynomial with the least relative error from -1/2 to 1/2.
     cdef vec power = vfma(f, vfma(f, splat(0.001326472721), splat(0.009671512812)),
                           splat(0.05550733745))
-    power = vfma(f, vfma(f, vfma(f, power, splat(0.2402224208)), splat(0.6931469776)), splat(1))
-    return power * <vec>(<mask>rounded << 23)
+    return vfma(f, vfma(f, vfma(f, power, splat(0.2402224208)), splat(0.6931469776)), splat(1))
+
+
+cdef inline vec exp(vec x, double rate=1) noexcept nogil:
+    cdef vec scale
+    cdef vec power = exp_factors(x, rate, &scale)
+    return power * scale
+
+
+cdef inline vec over_sigmoid(vec x) noexcept nogil:
+    """1 + exp(-x)"""
+    cdef vec scale
+    cdef vec power = exp_factors(x, -1, &scale)
+    return vfma(power, scale, splat(1))
 
 
 cdef inline vec log(vec x) noexcept nogil:
