@@ -12,7 +12,7 @@ from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
-from cnn_ext.tile.product cimport empty_product, offsets, packed_size, panel_step
+from cnn_ext.tile.product cimport FEW_ROWS, empty_product, offsets, packed_size, panel_step
 from cnn_ext.tile.sparse cimport MOST_WIDTH, columns_at_once, multiply_skipping_zeros
 from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product, Range
 from cnn_ext.vectors.bfloat16 cimport pair_rows
@@ -119,8 +119,10 @@ cdef class DirectWeightGradient(GradientSweep):
         taps, steps = len(down.offsets) * len(across.offsets), down.step * across.step
         often = dy.pitch * taps >= 64 * min(taps, steps)
         apart = x.pitch % 64 == 0 or (x.pitch % LINE == 0 and x.pitch > 256)
-        super().__init__(x, dy, down, across, groups, False, 288 if bfloat16 else 200,
-                         apart and often)
+        # Each block passes over all the sums, which matters once they come from afar.
+        near = taps * x.channels // groups * dy.pitch <= 4 * NEAR_REALS
+        super().__init__(x, dy, down, across, groups, False,
+                         288 if bfloat16 else 96 if near else 200, apart and often)
         self.bfloat16, self.overread = bfloat16, dy if groups > 1 else x if bfloat16 else None
         if bfloat16 and not self.copied:
             self.reserve(np.max(self.pixels) + np.max(self.taps) + LANES)
@@ -190,14 +192,16 @@ cdef class DirectWeightGradient(GradientSweep):
         cdef Index pitch = self.target.pitch, left = p.columns, width, k
         p.b, p.b_step = panel, panel_step(p.columns)
         p.b_panel = p.depth * p.b_step
-        if not self.bfloat16 and pitch <= PANEL:
-            p.b, p.b_step = dy, pitch
+        if not self.bfloat16 and (pitch <= PANEL or p.rows < FEW_ROWS):
+            p.b, p.b_step, p.b_panel = dy, pitch, PANEL
             return
         while left > 0:
             width = min(left, <Index>PANEL)
             for k in range(p.depth if self.bfloat16 else 0):
                 pair_rows(dy + k * pitch, dy + (k + p.depth) * pitch, panel + k * p.b_step, width,
                           width if k + p.depth < block.pixels else 0)
-            if not self.bfloat16:
+            if not self.bfloat16 and width == PANEL:  # a constant width unrolls
+                copy_rows(dy, pitch, panel, PANEL, p.depth, PANEL)
+            elif not self.bfloat16:
                 copy_rows(dy, pitch, panel, p.b_step, p.depth, width)
             dy, panel, left = dy + PANEL, panel + p.b_panel, left - PANEL

@@ -9,6 +9,7 @@ from cnn_ext.vectors.simd cimport LANES, real, whole_vectors
 cdef enum:
     DEEPEST = 512  # rows of a panel of B, which with the next must fit the level-2 cache
     GATHER_FROM_ROWS = 24
+    FEW_ROWS = 64
 
 cdef const Index[::1] offsets(Index count, Index step)
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil

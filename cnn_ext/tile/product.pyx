@@ -31,8 +31,12 @@ cdef const Index[::1] offsets(Index count, Index step):
 
 
 cdef inline bint gathers(const Product* p) noexcept nogil:
-    """Rows of B that lie far apart would evict each other, and so are copied together first."""
-    return p.b_step > PANEL and p.rows >= GATHER_FROM_ROWS
+    """Rows of B that lie far apart would evict each other, and so are copied together first.
+
+    A shallow B whose step is no large power of two stays in cache, and only many rows repay it.
+    """
+    cdef bint stays = p.depth <= 128 and p.b_step % 128 != 0
+    return p.b_step > PANEL and p.rows >= (FEW_ROWS if stays else GATHER_FROM_ROWS)
 
 
 cdef void multiply_panels(const Product* product) noexcept nogil:
@@ -43,6 +47,8 @@ cdef void multiply_panels(const Product* product) noexcept nogil:
         p.wanted.size //= ceil_div(p.columns, PANEL)
     while p.columns >= LANES:
         width = min(p.columns // LANES, <Index>TILE_VECTORS)
+        if p.columns // LANES == 3 and not gathers(product):  # one vector alone would be slow
+            width = 3
         if p.far_b:
             p.wanted = (Range(p.b + p.b_panel, p.depth * p.b_step) if p.columns > width * LANES
                         else product.wanted)
@@ -68,13 +74,13 @@ cdef inline void with_width(const Product* p, Index width, bint bfloat16) noexce
                          and not (bfloat16 and PAIRS_ARE_EMULATED))
     if width == 1:
         tile_column(p, 1, False, bfloat16)
+    elif width == 3:
+        tile_column(p, 3, False, bfloat16)
     elif width == 2 or TILE_VECTORS == 2:
         if in_runs:
             tile_column(p, 2, True, bfloat16)
         else:
             tile_column(p, 2, False, bfloat16)
-    elif width == 3:
-        tile_column(p, 3, False, bfloat16)
     elif in_runs:
         tile_column(p, 4, True, bfloat16)
     else:

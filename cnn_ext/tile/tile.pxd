@@ -75,13 +75,13 @@ cdef inline vec finished(const Finish* finish, vec value, Index offset) noexcept
 
 
 cdef inline void advance_tile(vec[4]* sums, const real** rows, Index step, const real* b_row,
-                              Form form) noexcept nogil:
+                              Index b_panel, Form form) noexcept nogil:
     """One k."""
     cdef vec b[4]
     cdef vec a
     cdef int m, n
     for n in range(form.width):
-        b[n] = load(b_row + n * LANES)
+        b[n] = load(b_row + n // TILE_VECTORS * b_panel + n % TILE_VECTORS * LANES)
     for m in range(form.height):
         a = splat(rows[m][step])
         for n in range(form.width):
@@ -105,7 +105,7 @@ cdef inline void sum_steps(const Product* p, const Index* a_rows, vec[4]* sums, 
         if form.width > 1 and ahead:
             fetch(ahead)
             ahead += LINE
-        advance_tile(sums, rows, step[0], b, form)
+        advance_tile(sums, rows, step[0], b, p.b_panel, form)
         step, b = step + 1, b + b_step
         if step == stop:
             return
@@ -127,7 +127,7 @@ cdef inline void sum_runs(const Product* p, const Index* a_rows, vec[4]* sums, c
                 fetch(ahead + k * LINE)
             ahead += FETCHED_STEPS * form.width * LANES
         for k in range(RUN_STEPS):
-            advance_tile(sums, rows, k, b + k * form.width * LANES, form)
+            advance_tile(sums, rows, k, b + k * form.width * LANES, 0, form)
         if step == last:
             return
         for m in range(form.height):
@@ -188,7 +188,7 @@ cdef inline void tile_column(const Product* p, int width, bint in_runs,
     cdef const real* ahead
     cdef Index left = p.rows, fetched = 0, m
     cdef Form tall, low
-    tall.height, tall.width = TALLEST if width == 1 else 6, width
+    tall.height, tall.width = TALLEST if width == 1 else 4 if width > TILE_VECTORS else 6, width
     tall.in_runs, tall.bfloat16 = in_runs, bfloat16
     low, low.height = tall, 4
     while left > 0:
@@ -198,7 +198,7 @@ cdef inline void tile_column(const Product* p, int width, bint in_runs,
             for m in range(tall.height):
                 a_last[m], c_last[m] = a_rows[min(m, left - 1)], c_rows[min(m, left - 1)]
             a_rows, c_rows = a_last, c_last
-        if width == 1 or left > 8 or left == 5 or left == 6:
+        if tall.height != 6 or left > 8 or left == 5 or left == 6:
             tile(p, a_rows, c_rows, ahead, tall)
             m = tall.height
         else:

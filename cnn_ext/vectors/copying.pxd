@@ -39,7 +39,7 @@ cdef inline void copy_rows(const real* source, Index source_step, real* target, 
             for v in range(columns):
                 opaque(target + v)[0] = source[v]
         elif columns <= SHORT_RUN:
-            for v in range(columns // LANES):
+            for v in range((columns - 1) // LANES):
                 store(opaque(target + v * LANES), load(source + v * LANES))
             store(target + columns - LANES, load(source + columns - LANES))
         else:
