@@ -1,6 +1,6 @@
-# The formulas that norm.pyx, planes.pyx and group_norm.pyx share.
+# The formulas that the normalisations share.
 
-from cnn_ext.engine cimport Index, Span, ceil_div, share
+from cnn_ext.engine cimport Index, Span, Tensor, ceil_div, share
 from cnn_ext.vectors.simd cimport (
     LANES, WIDE_LANES, fma_wide, lane, load, load_widened, real, splat, splat_wide, sum_each,
     unshared, vec, vectors_in, vfma, wide,
@@ -26,6 +26,10 @@ cdef struct Moments:
 # One vector's worth of columns of the table.
 cdef struct Channels:
     vec mean, inverse_std, scale, shift, mean_dy, mean_dy_xhat
+
+
+cdef inline Tensor doubles(Index count):
+    return Tensor(1, count * sizeof(double) // sizeof(real))
 
 
 cdef inline void add_pixel(Moments* sums, const real* x, const wide* origin) noexcept nogil:

@@ -45,9 +45,10 @@ cdef inline vec load_kept(const real* values, Index i, bint halved) noexcept nog
 cdef class NormMoments(PixelOp):
     """Partial sums of x - origin and of its square, in doubles. The origin is the first pixel."""
 
-    def __init__(self, Tensor x):
+    def __init__(self, Tensor x, Index shortest=48):
         super().__init__((x,), 2.5)
-        self.sums = Tensor(0, MOMENT_ROWS * x.pitch * sizeof(double) // sizeof(real))
+        self.longest = max(self.longest, shortest)  # each run ends in four additions to memory
+        self.sums = doubles(MOMENT_ROWS * x.pitch)
 
     cdef void begin(self, const Job* job, Index offset) noexcept nogil:
         cdef double* sums = <double*>sums_at(self.sums, job)
@@ -91,7 +92,7 @@ cdef class HalvedMoments(NormMoments):
     cdef Tensor halved
 
     def __init__(self, Tensor x, Tensor halved):
-        super().__init__(x)
+        super().__init__(x, 0)
         self.halved, self.tensors = halved, (x, halved)
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
@@ -295,24 +296,35 @@ cdef inline void with_activation(NormPass op, const Job* job, Index offset, Inde
 
 cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index pixels, int kind,
                               int function) noexcept nogil:
+    """Asking in the loop what is halved would take twice as long."""
+    if op.kept_x.pitch == op.last.pitch:
+        visit_run(op, job, offset, pixels, kind, function, False, False)
+    elif kind == FORWARD or op.kept_dy.pitch == op.last.pitch:
+        visit_run(op, job, offset, pixels, kind, function, True, False)
+    else:
+        visit_run(op, job, offset, pixels, kind, function, True, True)
+
+
+cdef inline void visit_run(NormPass op, const Job* job, Index offset, Index pixels, int kind,
+                           int function, bint halved_x, bint halved_dy) noexcept nogil:
     """Main memory is quickest in order. Else a vector of channels keeps its columns at hand."""
-    cdef bint halved_x = op.kept_x.pitch < op.last.pitch
-    cdef bint halved_dy = op.kept_dy.pitch < op.last.pitch
     cdef Run run = Run(at(op.kept_x, job) + (offset >> halved_x),
                        at(op.kept_dy, job) + (offset >> halved_dy), at(op.last, job) + offset,
                        splat(op.p), splat(op.q), op.from_batch, halved_x, halved_dy)
     cdef const real* table = &op.table[0, 0]
     cdef real* sums
-    cdef Index pitch = op.last.pitch, columns = op.table.shape[1], v, start, i
+    cdef Index pitch = op.last.pitch, columns = op.table.shape[1], v, start, ahead, i
     cdef Channels c
     cdef vec gradient, dbeta, dgamma
     cdef bint far = op.last.size * op.last.count > FAR_REALS and pitch == columns
     if kind == KEEP or (kind != SUMS and far):
-        for i in range(pixels):
+        for i in range(0, pixels, 2):  # two pixels share the loads from the table
             for v in range(pitch // LANES):
-                start = i * pitch + v * LANES
-                visit_vector(&run, channels_of(table + v * LANES, columns), start,
-                             start + FETCHED_AHEAD, kind, function)
+                c, start = channels_of(table + v * LANES, columns), i * pitch + v * LANES
+                ahead = start + v * LANES + max(2 * pitch, <Index>FETCHED_AHEAD)
+                visit_vector(&run, c, start, ahead, kind, function)
+                if i + 1 < pixels:
+                    visit_vector(&run, c, start + pitch, ahead + LANES, kind, function)
         return
     for v in range(vectors_in(pitch)):
         start = vector_start(v, pitch)

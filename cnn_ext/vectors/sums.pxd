@@ -34,6 +34,7 @@ cdef inline Index next_run(Index pitch, Index pixels, Index v, Index i) noexcept
 
 cdef class PixelOp(Op):
     cdef Tensor x
+    cdef Index longest  # run
 
     cdef void run(self, const Job* job) noexcept nogil
     cdef void begin(self, const Job* job, Index offset) noexcept nogil

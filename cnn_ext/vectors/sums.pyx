@@ -16,16 +16,16 @@ cdef class PixelOp(Op):
     def __init__(self, tuple tensors, double cycles_per_vector):
         self.x, self.tensors = tensors[0], tensors
         self.cost = cycles_per_vector * self.x.count * self.x.size / LANES
-        self.max_parts = self.x.height
+        self.max_parts, self.longest = self.x.height, max(2048 // self.x.pitch, 8)
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine = share(job.count * self.x.height * self.x.width, job.part, job.parts)
-        cdef Index pixel = mine.start, longest = max(2048 // self.x.pitch, 8)
+        cdef Index pixel = mine.start
         if job.fresh and self.sums is not None:
             self.begin(job, pixel * self.x.pitch)
         while pixel < mine.stop:
-            self.visit(job, pixel * self.x.pitch, min(longest, mine.stop - pixel))
-            pixel += longest
+            self.visit(job, pixel * self.x.pitch, min(self.longest, mine.stop - pixel))
+            pixel += self.longest
 
     cdef void begin(self, const Job* job, Index offset) noexcept nogil:
         memset(sums_at(self.sums, job), 0, self.sums.size * sizeof(real))
