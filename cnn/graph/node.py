@@ -50,6 +50,7 @@ class Graph:
     several: bool = False  # `forward` returned a tuple
     precision: str = "float32"
     guards: list[Size] = field(default_factory=list)
+    batch: int = 1  # of the plan that it is being optimised for
 
     def users(self) -> dict[Node, list[Node | None]]:
         """Who reads each node's result, once for each reading. None stands for the caller."""

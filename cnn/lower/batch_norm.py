@@ -10,14 +10,14 @@ from cnn.core.parameter import Parameter
 from cnn.graph.node import Node
 from cnn.lower.pointwise import NO_ACTIVATION, activation_of
 from cnn.plan.builder import Plan, Value
-from cnn_ext.engine import Op
+from cnn_ext.engine import Op, Tensor
 from cnn_ext.kernels import Kernels
 
 HALVE_FROM_VALUES = 2**18  # a smaller batch stays in cache
 DEAR_SLOPES = ("silu", "hardswish")
 
 
-def _new_table(plan: Plan, channels: int) -> Array:
+def new_table(plan: Plan, channels: int) -> Array:
     return plan.zeros(plan.kernels.NORM_TABLE_ROWS, -(-channels // plan.lanes) * plan.lanes)
 
 
@@ -90,7 +90,7 @@ def fold(plan: Plan, node: Node, bias: Parameter | None) -> Array:
     """A table with whose SCALE and SHIFT the convolution before can do the batch norm's work."""
 
     def make() -> Array:
-        table = _new_table(plan, node.shape[0])
+        table = new_table(plan, node.shape[0])
         shift = bias.storage if bias else plan.zeros(table.shape[1])
         arguments: tuple[Any, ...] = *_table_arguments(node, table), shift
         plan.add_setup(plan.kernels.NormTable(*arguments), "fold")
@@ -108,7 +108,7 @@ def scaled(plan: Plan, dy: Value, table: Array) -> Value:
 
 
 def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
-    kernels, table = plan.kernels, _new_table(plan, node.shape[0])
+    kernels, table = plan.kernels, new_table(plan, node.shape[0])
     from_batch = node.arguments["from_batch"]
     activation = activation_of(plan, node.fused[0]) if node.fused else NO_ACTIVATION
     passes = (PlanePasses if plan.planar else PixelPasses)(kernels, table, from_batch, activation)
@@ -118,13 +118,14 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
     if not from_batch:
         plan.add_setup(kernels.NormTable(*_table_arguments(node, table)), "table")
     elif values > 1:
-        _add_statistics(plan, node, passes.moments(x, halved), table)
+        plan.add(moments := passes.moments(x, halved), "statistics")
+        assert moments.sums
+        add_statistics(plan, node, moments.sums, table)
     else:
         raise ValueError(
             f"{node.label} cannot train on one value per channel: use a batch of at least 2"
         )
-    affine = [node.weights.get(name) for name in ("weight", "bias")]
-    learning = any(map(plan.learns, affine))
+    learning = any(map(plan.learns, node.weights.values()))
 
     def apply() -> Value:
         y = plan.value(x.shape, x.needs_gradient or learning)
@@ -137,12 +138,10 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
         copy = _room_for_dy(plan, node, x, dy)
         if from_batch or learning:
             plan.add(partial := passes.gradient_sums(kept, copy or dy, dy), "sums")
-            gradients = [
-                plan.gradient_of(one) if one and plan.learns(one) else plan.zeros(table.shape[1])
-                for one in affine
-            ]
             assert partial.sums
-            total = kernels.NormGradients(partial.sums, table, values, *gradients)
+            total = kernels.NormGradients(
+                partial.sums, table, values, *affine_gradients(plan, node)
+            )
             if from_batch:
                 plan.add(total, "sums")
                 dy = copy or (plan.recall(dy) if x.needs_gradient else dy)
@@ -157,12 +156,16 @@ def batch_norm(plan: Plan, node: Node, x: Value) -> Value:
     return y
 
 
-def _add_statistics(plan: Plan, node: Node, moments: Op, table: Array) -> None:
+def affine_gradients(plan: Plan, node: Node) -> list[Array]:
+    """Room for dgamma and dbeta."""
+    shape = (-(-node.shape[0] // plan.lanes) * plan.lanes,)
+    return [plan.room_for_gradient(node.weights.get(name), shape) for name in ("weight", "bias")]
+
+
+def add_statistics(plan: Plan, node: Node, moments: Tensor, table: Array) -> None:
     momentum, count = node.arguments["momentum"], node.weights.get("num_batches_tracked")
-    plan.add(moments, "statistics")
-    assert moments.sums
     op = plan.kernels.NormStatistics(
-        moments.sums,
+        moments,
         -1 if momentum is None else momentum,
         count.storage if count else np.zeros(1, np.int64),
         *_table_arguments(node, table),

@@ -41,6 +41,8 @@ def linear(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> V
     plan.add(kernels.LinearForward(x, y, matrix, shift, relu), "", flops)
 
     def add_backward(dy: Value) -> None:
+        if relu:
+            dy = plan.pointwise("relu_gradient", y, dy, what="relu dx")
         if plan.learns(weight):
             gradient = plan.gradient_of(weight)
             reordered = gradient if flat else weight.zeros()
@@ -57,7 +59,7 @@ def linear(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> V
             plan.add(kernels.LinearBackward(dy, dx, matrix), "dx", flops)
             plan.send(x, dx)
 
-    plan.on_backward(y, add_backward, relu=relu)
+    plan.on_backward(y, add_backward)
     return y
 
 

@@ -21,13 +21,14 @@ def activation_of(plan: Plan, node: Node) -> tuple[int, float, float]:
     return getattr(plan.kernels, node.op.upper()), p, q
 
 
-def lower_unary(plan: Plan, node: Node, x: Value) -> Value:
+def lower_unary(plan: Plan, node: Node, x: Value, *, remakable: bool = False) -> Value:
     if node.op == "pow":
         return _power(plan, x, node.arguments["exponent"])
     function, *arguments = activation_of(plan, node)
     if node.op in ONE_SLOPE and x.needs_gradient and not plan.padded:
         return _keeping_bits(plan, x, function, *arguments)
-    y = plan.pointwise(node.op, x, arguments=arguments)
+    make = partial(plan.pointwise, node.op, x, arguments=arguments)
+    y = plan.remakable(make) if remakable else make()
     kept = y if plan.kernels.follows_from_output(function) else x
     gradient = partial(plan.pointwise, f"{node.op}_gradient", kept, arguments=arguments)
     return with_gradients(plan, y, (x, gradient))

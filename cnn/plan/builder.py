@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,13 @@ NARROW_CHANNELS = 3  # a gather has a load for each
 T = TypeVar("T")
 
 
+class Derived(NamedTuple):
+    """Takes the place of `Plan.setup` and `Plan.last` for weights that a step computes."""
+
+    setup: list[Step]
+    totals: Step
+
+
 class Plan:
     """Operators add their forward operations, and record a rule that adds the backward ones."""
 
@@ -55,6 +62,7 @@ class Plan:
         self._transferred: list[Value] = []
         self._gradients: dict[Value, Value] = {}
         self._remakes: dict[Value, Callable[[], Value]] = {}
+        self._derived: dict[Parameter, Derived] = {}
 
     def value(self, shape: Shape, needs_gradient: bool = False, *, padded: bool = True) -> Value:
         lanes = self.lanes if padded and self.padded else 1
@@ -80,6 +88,13 @@ class Plan:
     def add_last(self, op: Op, what: str, flops: float = 0, *, after: bool = False) -> None:
         self.last[after].ops.append(self.named(op, what, flops))
 
+    def add_derived(self, op: Op, what: str, *weights: Parameter) -> None:
+        """Adds `op`, which computes `weights`. They are packed right after it."""
+        derived = Derived([Step([]), Step([])], Step([]))
+        self.add(op, what)
+        self.steps += derived.setup
+        self._derived |= dict.fromkeys(weights, derived)
+
     def add_sums(
         self, op: Op, parameter: Parameter, what: str, flops: float = 0, adder: Any = None
     ) -> None:
@@ -97,7 +112,8 @@ class Plan:
         if alone and alike and not adder:  # one set of sums can be the gradient itself
             op.sums.bind(gradient.reshape(-1).view(np.uint8), 1)
         else:
-            self.add_last((adder or self.kernels.AddSums)(op.sums, rows), what)
+            step = self._derived[parameter].totals if parameter in self._derived else self.last[0]
+            step.ops.append(self.named((adder or self.kernels.AddSums)(op.sums, rows), what))
 
     def gradient_of(self, parameter: Parameter) -> Array:
         """An array to overwrite. Those of a weight that is used twice are added up at the end."""
@@ -110,6 +126,19 @@ class Plan:
         self.last[2].ops.append(self.named(add, "shared weight"))
         return other
 
+    def room_for_gradient(self, parameter: Parameter | None, shape: Shape) -> Array:
+        """For a kernel that writes one in any case."""
+        learning = parameter and self.learns(parameter)
+        return self.gradient_of(parameter) if parameter and learning else self.zeros(*shape)
+
+    def gradient_now(self, derived: Parameter) -> Array:
+        """The next step can read it."""
+        totals = self._derived[derived].totals.ops
+        self.steps.append(Step(totals.copy()))
+        totals.clear()
+        del self.learned[derived]
+        return derived.gradient
+
     def learns(self, parameter: Parameter | None) -> bool:
         return self.training and parameter is not None and parameter.trainable
 
@@ -118,16 +147,21 @@ class Plan:
 
         Inference plans share the result for equal `key` and parameters, whatever their shapes.
         """
-        if self.training:
-            return make()
         parameters = tuple(parameters)
+        if self.training:
+            derived = self._derived.get(parameters[0]) if parameters else None
+            return self._with_setup(derived.setup if derived else self.setup, make)
         key = key, parameters, self.kernels, self.bfloat16
         if (packing := packings.get(key)) is None:
-            own, self.setup = self.setup, [Step([]), Step([])]
-            packing = Packing(parameters, self.setup, make())
-            packings[key], self.setup = packing, own
+            setup = [Step([]), Step([])]
+            packing = packings[key] = Packing(parameters, setup, self._with_setup(setup, make))
         self.packings[packing] = None
         result: T = packing.result
+        return result
+
+    def _with_setup(self, setup: list[Step], make: Callable[[], T]) -> T:
+        own, self.setup = self.setup, setup
+        result, self.setup = make(), own
         return result
 
     def read(self, value: Value, port: int, shape: Shape | None = None) -> Value:
@@ -215,14 +249,10 @@ class Plan:
         y.permuted_from = x, axes
         return y
 
-    def on_backward(self, y: Value, rule: Callable[[Value], None], *, relu: bool = False) -> None:
-        """`rule(dy)` will add the backward pass of what made `y`, behind its fused `relu`."""
-
-        def behind_relu(dy: Value) -> None:
-            rule(self.pointwise("relu_gradient", y, dy, what="ReLU dx"))
-
+    def on_backward(self, y: Value, rule: Callable[[Value], None]) -> None:
+        """`rule(dy)` will add the backward pass of what made `y`."""
         if y.needs_gradient:
-            self._tape.append((self.name, y, behind_relu if relu else rule))
+            self._tape.append((self.name, y, rule))
 
     def remakable(self, make: Callable[[], Value]) -> Value:
         """`make()`, which is so cheap that a large result is made again rather than kept."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,7 @@ def start_plan(
     plan.bfloat16 = dtype == FLOAT32 and kernels.bfloat16_support() in USES[graph.precision]
     plan.planar = planar
     plan.padded = with_loss or not (planar or (lone and _takes_unpadded(lone, plan.lanes)))
-    graph = optimise(graph)
+    graph = optimise(replace(graph, batch=batch))
     users = graph.users()
 
     def read(node: Node, port: int) -> Value:

@@ -1,12 +1,15 @@
 """Lets an operator do the work of the nodes after it, as its epilogue."""
 
+import math
 from dataclasses import replace
 
 from cnn.graph.node import Graph, Node
 from cnn.graph.shapes import UNARY
-from cnn.graph.windows import halves
+from cnn.graph.windows import conv_padding, halves
 
 AFTER_BATCH_NORM = ("relu", "hardtanh", "silu", "hardswish")  # those that norm.pyx has loops for
+FOLD_CYCLES = 12  # what a batch norm's own passes would take for a vector
+FOLD_FROM_VALUES = 2**18  # a smaller batch stays in cache
 
 
 def pool_before_relu(graph: Graph) -> Graph:
@@ -29,7 +32,20 @@ def _is_convolution(node: Node) -> bool:
     return node.op in ("conv", "conv_transpose") or (node.op == "linear" and len(node.shape) > 1)
 
 
-def _takes(first: Node, node: Node, training: bool) -> bool:
+def _widens(node: Node, batch: int) -> bool:
+    """Whether it is a 1×1 convolution whose batch statistics are cheaper to find from its input."""
+    if node.op != "conv" or "bias" in node.weights or node.shape[1:] != node.inputs[0].shape[1:]:
+        return False
+    (inputs, *_), (outputs, *sides) = node.inputs[0].shape, node.shape
+    pixels = batch * math.prod(sides)
+    plain = node.weights["weight"].size == inputs * outputs and node.arguments["groups"] == 1
+    unmoved = not any(map(any, conv_padding(node)))
+    extra = inputs**2 * (1 / outputs + 8 / pixels)  # cycles, for each vector of the result
+    wide = inputs >= 8 and outputs >= 2 * inputs and pixels * outputs >= FOLD_FROM_VALUES
+    return plain and unmoved and wide and extra <= FOLD_CYCLES
+
+
+def _takes(first: Node, node: Node, graph: Graph) -> bool:
     """Whether `first` can do `node` too.
 
     A convolution's order is batch norm, then a pool or a residual sum, then an activation.
@@ -50,8 +66,10 @@ def _takes(first: Node, node: Node, training: bool) -> bool:
     if first.op == "linear" or "add" in done:
         return False
     if node.op == "batch_norm":
-        learns = training and any(weight.trainable for weight in node.weights.values())
-        return not (done or learns or node.arguments["from_batch"])
+        if node.arguments["from_batch"]:
+            return not done and graph.training and _widens(first, graph.batch)
+        learns = graph.training and any(weight.trainable for weight in node.weights.values())
+        return not (done or learns)
     return first.op == "conv" and halves(node) and first.arguments["groups"] == 1
 
 
@@ -64,7 +82,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
             return node
         last = max(range(len(old.inputs)), key=lambda i: places[old.inputs[i]])
         first, others = node.inputs[last], node.inputs[:last] + node.inputs[last + 1 :]
-        if len(users[old.inputs[last]]) > 1 or not _takes(first, node, graph.training):
+        if len(users[old.inputs[last]]) > 1 or not _takes(first, node, graph):
             return node
         first.inputs += others
         first.fused, first.shape = (*first.fused, old), node.shape

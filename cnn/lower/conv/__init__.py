@@ -1,15 +1,20 @@
 """Convolution, and its transpose: the same three passes, with y and dx exchanged."""
 
+from dataclasses import replace
+
 from cnn.core.arguments import Shape
 from cnn.graph import shapes, windows
 from cnn.graph.node import Node
 from cnn.lower import batch_norm
+from cnn.lower.conv.batch_fold import BatchFold
 from cnn.lower.conv.geometry import Axis
 from cnn.lower.conv.methods import add_pass
 from cnn.lower.conv.passes import Convolution, Direction, Pass, Scale
 from cnn.lower.pointwise import NO_ACTIVATION, activation_of, lower_unary
 from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
+
+CLAMPS = ("relu", "hardtanh")  # their slope follows from what the epilogue stores
 
 
 def _axes(node: Node, inputs: Shape, outputs: Shape) -> tuple[Axis, Axis]:
@@ -57,13 +62,16 @@ def _lower(
     kernels, bias = plan.kernels, node.weights.get("bias")
     forward: Direction = "dx" if transposed else "y"
     backward: Direction = "y" if transposed else "dx"
+    norm, pool = node.fused_one("batch_norm"), node.fused_one("max_pool")
+    fold = BatchFold(plan, conv, norm) if norm and norm.arguments["from_batch"] else None
+    if fold:
+        conv, bias, norm = replace(conv, weight=fold.weight), fold.bias, None
     sources = x.needs_gradient or bool(residual and residual.needs_gradient)
     y = plan.value(node.shape, sources or plan.learns(conv.weight) or plan.learns(bias))
-    norm, pool = node.fused_one("batch_norm"), node.fused_one("max_pool")
     activation = next((one for one in node.fused if one.op in shapes.UNARY), None)
-    # Only ReLU's slope follows from what the epilogue stores.
-    later = activation if activation and y.needs_gradient and activation.op != "relu" else None
-    function, p, q = activation_of(plan, activation) if activation and not later else NO_ACTIVATION
+    later = activation if activation and y.needs_gradient and activation.op not in CLAMPS else None
+    now = None if later else activation
+    function, p, q = activation_of(plan, now) if now else NO_ACTIVATION
     scale, shift, table = None, bias.storage if bias else None, None
     if norm:
         table = batch_norm.fold(plan, norm, bias)
@@ -77,6 +85,8 @@ def _lower(
     add_pass(plan, whole, "and pool" if pool else "")
 
     def add_backward(dy: Value) -> None:
+        if now and not pool:
+            dy = plan.pointwise(f"{now.op}_gradient", y, dy, arguments=(p, q), what=f"{now.op} dx")
         if residual:
             plan.send(residual, dy)
         if table is not None:
@@ -92,9 +102,11 @@ def _lower(
             adding = earlier and kernels.Epilogue(residual=earlier)
             add_pass(plan, Pass(conv, backward, dy, dx, training=True, epilogue=adding), "dx")
             plan.send(x, dx)
+        if fold:
+            fold.add_backward()
 
-    plan.on_backward(y, add_backward, relu=bool(activation) and not later and not pool)
-    return lower_unary(plan, later, y) if later else y
+    plan.on_backward(y, add_backward)
+    return lower_unary(plan, later, y, remakable=bool(fold)) if later else y
 
 
 LOWERINGS = {"conv": lower_conv, "conv_transpose": lower_conv_transpose}
