@@ -12,6 +12,7 @@ from cnn.core.arrays import FLOAT32, Array, allocate, check_size
 from cnn.core.runtime import clock
 
 ROW_MULTIPLE = 16  # the widest vector of any kernel set
+CACHED_VALUES = 2**18
 
 
 class Parameter:
@@ -138,7 +139,12 @@ class Parameter:
 
     def assign(self, value: ArrayLike) -> None:
         self._make = None
-        self.value[...] = value
+        if self.ndim > 2 and self.size > CACHED_VALUES:  # a line at a time transposes faster
+            given = np.broadcast_to(np.asarray(value), self.shape)
+            for start in range(0, len(given), ROW_MULTIPLE):
+                self.value[start : start + ROW_MULTIPLE] = given[start : start + ROW_MULTIPLE]
+        else:
+            self.value[...] = value
         mark_changed([self])
 
     def widen(self) -> None:
