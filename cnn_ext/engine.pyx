@@ -47,6 +47,15 @@ def cpu_supports(str name):
     return {"baseline": True, "avx2": cpu_has_avx2(), "avx512": cpu_has_avx512()}[name]
 
 
+def address(array):
+    """As `array.ctypes.data`, which takes a tenth of a small layer's call."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    cdef size_t start = <size_t>view.buf
+    PyBuffer_Release(&view)
+    return start
+
+
 def count_cpus():
     """Those that this process may run on."""
     return omp_get_num_procs()

@@ -200,7 +200,8 @@ class Layer(Tree):
         """
         latest = {key: parameter.last_gradient for key, parameter in self._trainable().items()}
         if self._grads is None or list(map(id, self._grads[0])) != list(map(id, latest.values())):
-            self.grads = {key: array for key, array in latest.items() if array is not None}
+            found = {key: array for key, array in latest.items() if array is not None}
+            vars(self)["_grads"] = [*latest.values()], found
         assert self._grads is not None
         return self._grads[1]
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from cnn.core.arguments import Shape
 from cnn.core.arrays import CACHE_LINE, FLOAT32, Array
 from cnn.graph.node import Graph, Node, in_order
 from cnn.graph.shapes import POOLS, UNARY, inverse, make, shape_of
+from cnn_ext.engine import address
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 FULL_LANES = 16  # of the widest vector
@@ -40,14 +40,19 @@ def empty_beside(
     A large one starts on a cache line, half a page out of step with `x`: a store that lies just
     ahead of the next load, modulo a page, stalls it.
     """
-    if order:
-        stored = empty_beside(x, itemgetter(*order)(shape), dtype)
-        return stored.transpose(inverse(order))
-    if (size := math.prod(shape)) < LARGE_RESULT:
-        return np.empty(shape, dtype)
+    size, strides = _laid_out(shape, order, dtype.itemsize)
+    if size < LARGE_RESULT:
+        return np.ndarray(shape, dtype, strides=strides)
     memory = np.empty(size * dtype.itemsize + PAGE, np.uint8)
-    start = (x.ctypes.data // CACHE_LINE * CACHE_LINE + PAGE // 2 - memory.ctypes.data) % PAGE
-    return np.ndarray(shape, dtype, memory, start)
+    start = (address(x) // CACHE_LINE * CACHE_LINE + PAGE // 2 - address(memory)) % PAGE
+    return np.ndarray(shape, dtype, memory, start, strides)
+
+
+@lru_cache(maxsize=256)
+def _laid_out(shape: Shape, order: Shape, itemsize: int) -> tuple[int, Shape | None]:
+    stored = [shape[axis] for axis in order]
+    strides = (itemsize * math.prod(stored[place + 1 :]) for place in inverse(order))
+    return math.prod(shape), tuple(strides) or None
 
 
 class View:

@@ -91,7 +91,7 @@ cdef inline void map_block(int function, const Block* block, vec p, vec q) noexc
     for pixel in range(block.pixels):
         result = block.data[RESULT] + pixel * block.down[RESULT]
         for v in range(block.vectors):
-            store(result + v * LANES, evaluate(
+            store(result + v * block.across[RESULT], evaluate(
                 function, load(operand(block, 0, pixel, v)), load(operand(block, 1, pixel, v)),
                 load(operand(block, 2, pixel, v)), p, q))
 
@@ -104,8 +104,21 @@ cdef inline void map_either(int function, bint backward, const Block* block, vec
         map_block(function, block, p, q)
 
 
-cdef void map_any(int function, const Block* block, real first, real second) noexcept nogil:
+cdef inline Block longest_inside(const Block* block) noexcept nogil:
+    """Exchanges the two loops where the inner one would be short."""
+    cdef Block turned = block[0]
+    cdef int j
+    if block.vectors < min(block.pixels, 8):
+        turned.pixels, turned.vectors = block.vectors, block.pixels
+        for j in range(OPERANDS):
+            turned.down[j], turned.across[j] = block.across[j], block.down[j]
+    return turned
+
+
+cdef void map_any(int function, const Block* given, real first, real second) noexcept nogil:
     """A constant gives each common function a loop with no branch in it."""
+    cdef Block turned = longest_inside(given)
+    cdef const Block* block = &turned
     cdef vec p = splat(first), q = splat(second)
     cdef bint backward = function >= GRADIENT
     cdef int plain = function % GRADIENT
