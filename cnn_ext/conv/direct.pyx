@@ -12,7 +12,7 @@ from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
-from cnn_ext.tile.product cimport FEW_ROWS, empty_product, offsets, packed_size, panel_step
+from cnn_ext.tile.product cimport empty_product, gathers, offsets, packed_size, panel_step
 from cnn_ext.tile.sparse cimport MOST_WIDTH, columns_at_once, multiply_skipping_zeros
 from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product, Range
 from cnn_ext.vectors.bfloat16 cimport pair_rows
@@ -187,14 +187,14 @@ cdef class DirectWeightGradient(GradientSweep):
 
     cdef void pack_dy(self, const Job* job, const Block* block, const real* dy,
                       Product* p) noexcept nogil:
-        """Sets B to panels of dy. Rows that lie far apart would evict each other from cache."""
+        """Sets B to dy or its panels. If the product gathered them, its order would differ."""
         cdef real* panel = at(self.scratch, job) + self.panel_start
         cdef Index pitch = self.target.pitch, left = p.columns, width, k
+        p.b, p.b_step, p.b_panel = dy, pitch, PANEL
+        if not (self.bfloat16 or gathers(p)):
+            return
         p.b, p.b_step = panel, panel_step(p.columns)
         p.b_panel = p.depth * p.b_step
-        if not self.bfloat16 and (pitch <= PANEL or p.rows < FEW_ROWS):
-            p.b, p.b_step, p.b_panel = dy, pitch, PANEL
-            return
         while left > 0:
             width = min(left, <Index>PANEL)
             for k in range(p.depth if self.bfloat16 else 0):

@@ -9,7 +9,6 @@ from cnn_ext.vectors.simd cimport LANES, real, whole_vectors
 cdef enum:
     DEEPEST = 512  # rows of a panel of B, which with the next must fit the level-2 cache
     GATHER_FROM_ROWS = 24
-    FEW_ROWS = 64
 
 cdef const Index[::1] offsets(Index count, Index step)
 cdef void multiply_panel(const Product* p, Index width) noexcept nogil
@@ -26,6 +25,15 @@ cdef inline Product empty_product() noexcept nogil:
     memset(&p, 0, sizeof(p))
     p.b_panel = PANEL
     return p
+
+
+cdef inline bint gathers(const Product* p) noexcept nogil:
+    """Rows of B that lie far apart would evict each other, and so are copied together first.
+
+    A shallow B whose step is no large power of two stays in cache, and only many rows repay it.
+    """
+    cdef bint stays = p.depth <= 128 and p.b_step % 128 != 0
+    return p.b_step > PANEL and p.rows >= (64 if stays else GATHER_FROM_ROWS)
 
 
 cdef inline void multiply(const Product* p) noexcept nogil:

@@ -30,15 +30,6 @@ cdef const Index[::1] offsets(Index count, Index step):
     return np.arange(max(count, 1), dtype=np.intp) * step
 
 
-cdef inline bint gathers(const Product* p) noexcept nogil:
-    """Rows of B that lie far apart would evict each other, and so are copied together first.
-
-    A shallow B whose step is no large power of two stays in cache, and only many rows repay it.
-    """
-    cdef bint stays = p.depth <= 128 and p.b_step % 128 != 0
-    return p.b_step > PANEL and p.rows >= (FEW_ROWS if stays else GATHER_FROM_ROWS)
-
-
 cdef void multiply_panels(const Product* product) noexcept nogil:
     cdef Product p = product[0]
     cdef bint shallow = 0 < p.depth <= DEEPEST and not gathers(product)

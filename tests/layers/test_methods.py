@@ -257,11 +257,18 @@ def test_a_linear_layer_whose_weights_do_not_fit_the_cache(kernel_set, inputs, b
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
 
 
-def test_packing_on_demand_does_not_follow_the_number_of_threads(kernel_set):
-    layers = cnn.BatchNorm2d(128), cnn.Conv2d(128, 384, 1)
-    model, x, dy = make_case(cnn.Sequential(*layers), (16, 128, 5, 5))
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        ((cnn.BatchNorm2d(128), cnn.Conv2d(128, 384, 1)), (16, 128, 5, 5)),
+        ((cnn.Conv2d(8, 48, (1, 9), padding=(0, 4)),), (1, 8, 3, 300)),
+        ((cnn.Conv2d(8, 144, (1, 9), padding=(0, 4)),), (1, 8, 3, 300)),
+    ],
+)
+def test_what_is_packed_and_when_does_not_follow_the_number_of_threads(kernel_set, layers, shape):
+    model, x, dy = make_case(cnn.Sequential(*layers), shape)
     results = []
-    for threads in 2, 3, 13:
+    for threads in 1, 2, 3, 4, 13:
         with split("as shipped", threads):
             results.append(passes(copy.deepcopy(model), x, dy))
         assert_same_bits(results[-1], results[0])
