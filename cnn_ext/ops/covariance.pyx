@@ -23,8 +23,9 @@ from cnn_ext.ops.norm cimport (
     doubles, normalised,
 )
 from cnn_ext.vectors.simd cimport (
-    LANES, WIDE_LANES, at, fma_wide, lane, load, load_wide, load_widened, real, splat, splat_wide,
-    store, store_wide, sum_each, sum_lanes, sums_at, vec, vectors_in, vfma, whole_vectors, wide,
+    LANES, WIDE_LANES, at, fma_wide, lane, load, load_wide, load_widened, only_first, real, splat,
+    splat_wide, store, store_wide, sum_each, sum_lanes, sums_at, vec, vectors_in, vfma,
+    whole_vectors, wide,
 )
 from cnn_ext.vectors.sums cimport PixelOp
 
@@ -135,10 +136,11 @@ cdef class ProjectedMoments(Op):
     cdef Covariance x
     cdef const real[:, ::1] weight
     cdef double[:, ::1] spread
-    cdef Index outputs
+    cdef Index channels, outputs  # of z, and with its padding
 
-    def __init__(self, Covariance x, const real[:, ::1] weight, Index outputs):
-        self.x, self.weight, self.outputs, self.whole = x, weight, whole_vectors(outputs), True
+    def __init__(self, Covariance x, const real[:, ::1] weight, Index channels):
+        self.x, self.weight, self.whole = x, weight, True
+        self.channels, self.outputs = channels, whole_vectors(channels)
         self.spread = np.zeros((len(x.mean), self.outputs))
         self.moments, = self.tensors = (doubles(MOMENT_ROWS * self.outputs),)
         self.scratch = doubles((x.channels + 1) * LANES)
@@ -217,9 +219,9 @@ cdef class UnfoldGradients(Folded):
         cdef vec each = splat(<real>(1 / self.z.x.count)), dbeta, dgamma, centred
         cdef real spread[LANES]
         cdef Channels c
-        cdef Index v, k, n, i
+        cdef Index v, k, n, i, left
         for v in range(mine.start, mine.stop):
-            n = v * LANES
+            n, left = v * LANES, self.z.channels - v * LANES
             c = channels_of(&self.table[0, n], self.table.shape[1])
             dbeta, dgamma = load(&self.shift[n]), splat(0)
             for k in range(self.z.x.channels):
@@ -230,10 +232,10 @@ cdef class UnfoldGradients(Folded):
             for k in range(self.z.x.channels):
                 for i in range(LANES):
                     spread[i] = <real>(self.z.spread[k, n + i] * lane(c.inverse_std, i))
-                store(&self.dweight[k, n],
-                      c.scale * vfma(load(spread), -dgamma, load(&self.dweight[k, n])))
-            store(&self.dbeta[n], dbeta)
-            store(&self.dgamma[n], dgamma)
+                centred = vfma(load(spread), -dgamma, load(&self.dweight[k, n]))
+                store(&self.dweight[k, n], only_first(left, c.scale * centred))
+            store(&self.dbeta[n], only_first(left, dbeta))
+            store(&self.dgamma[n], only_first(left, dgamma))
             store(&self.table[MEAN_DY, n], dbeta * each)
             store(&self.table[MEAN_DY_XHAT, n], dgamma * each)
 
@@ -246,7 +248,7 @@ cdef class StatisticsWeights(Folded):
         self.scratch, self.cost = Tensor(1, self.z.outputs), self.cost * self.z.x.channels / 4
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Index inputs = self.z.x.channels, i, tile, v
+        cdef Index inputs = self.z.x.channels, last = self.z.outputs - LANES, i, tile, v
         cdef Span mine = share(inputs, job.part, job.parts)
         cdef real* row = at(self.scratch, job)
         cdef const real* others[ROWS]
@@ -260,14 +262,15 @@ cdef class StatisticsWeights(Folded):
             for v in range(vectors_in(self.z.outputs)):
                 c = channels_of(&self.table[0, v * LANES], self.table.shape[1])
                 scaled = -c.scale * load(&self.z.weight[i, v * LANES])
-                offset = vfma(scaled, c.mean_dy, offset)
+                offset = offset + only_first(self.z.channels - v * LANES, scaled * c.mean_dy)
                 store(row + v * LANES, scaled * c.inverse_std * c.mean_dy_xhat)
             shift = sum_lanes(offset)
             for tile in range(ceil_div(inputs, ROWS)):
                 for j in range(ROWS):
-                    sums[j] = splat(0)
                     others[j] = &self.z.weight[min(tile * ROWS + j, inputs - 1), 0]
-                for v in range(vectors_in(self.z.outputs)):
+                    sums[j] = only_first(self.z.channels - last,
+                                         load(row + last) * load(others[j] + last))
+                for v in range(last // LANES):
                     for j in range(ROWS):
                         sums[j] = vfma(load(row + v * LANES), load(others[j] + v * LANES), sums[j])
                 scaled = sum_each(sums[0], sums[1], sums[2], sums[3])

@@ -7,11 +7,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import porting, reference
-from support.checks import SPLITS, assert_all_close, assert_close, assert_same_bits, passes, split
+from support.checks import (
+    SPLITS,
+    assert_all_close,
+    assert_close,
+    assert_same_bits,
+    passes,
+    skip_if_missing,
+    split,
+)
 from support.table import make_case
 
 import cnn
+from cnn.core import runtime
 from cnn.graph.passes import fuse
+from cnn.lower.conv.methods import METHODS, forcing
 from cnn.run.sessions import Training
 
 Z = "self.norm(self.conv(x))"
@@ -66,6 +76,45 @@ def test_it_matches_the_reference_in_the_same_bits_on_any_threads(
     with split(*how):
         assert_same_bits(passes(model, x, dy), serial)
     assert_all_close(serial, expected, 2e-5)
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if not METHODS[name].bfloat16])
+def test_every_method_reads_the_weights_after_they_are_folded(method):
+    model, x, dy = case(f"F.max_pool2d({Z}, 2)", (16, 8, 6, 6), 16)
+    expected = reference.passes(model, x, dy)
+    with forcing(method):
+        assert_all_close(passes(model, x, dy), expected, 2e-5)
+
+
+def test_in_bfloat16_its_product_is_the_one_that_the_statistics_are_of(monkeypatch):
+    skip_if_missing("direct, bfloat16")
+    monkeypatch.setattr(runtime.kernels_for(), "bfloat16_support", lambda: "faster")
+    model, x, dy = case(shape=(4, 64, 8, 8), outputs=128)
+    model.precision = "bfloat16"
+    expected, actual = reference.passes(model, x + 3, dy), passes(model, x + 3, dy)
+    assert_close(actual["y"], expected["y"])
+    assert_all_close(actual, expected, 2e-2)
+
+
+def test_it_recovers_from_a_step_that_left_nan_beside_the_weights():
+    model, x, dy = case()
+    expected, good = reference.passes(model, x, dy), copy.deepcopy(model.state_dict())
+    model.conv.get_parameter("weight").storage[...] = np.nan
+    model.norm.get_parameter("weight").storage[...] = np.nan
+    model.load_state_dict(good)
+    assert_all_close(passes(model, x, dy), expected, 2e-5)
+    cnn.Trainer(model, cnn.SGD(lr=0.1, clip_norm=1), cnn.MSELoss()).step(x, dy)
+    assert np.isfinite(model.conv.weight).all()
+
+
+def test_a_norm_that_is_called_twice_takes_its_batches_in_order(monkeypatch):
+    text = "(lambda a, b: self.norm(b) * self.norm(a))(self.conv(x), self.other(x))"
+    model, x, _ = case(text, norm="momentum=0.5")
+    unfolded = copy.deepcopy(model)
+    model.forward(x + 2)
+    monkeypatch.setattr(fuse, "FOLD_CYCLES", 0)
+    unfolded.forward(x + 2)
+    assert_all_close(model.state_dict(), unfolded.state_dict())
 
 
 @pytest.mark.kernels

@@ -84,6 +84,8 @@ def fuse_epilogues(graph: Graph) -> Graph:
         first, others = node.inputs[last], node.inputs[:last] + node.inputs[last + 1 :]
         if len(users[old.inputs[last]]) > 1 or not _takes(first, node, graph):
             return node
+        if node.arguments.get("from_batch") and places[old] > places[old.inputs[0]] + 1:
+            return node  # what lies between may use the same running statistics
         first.inputs += others
         first.fused, first.shape = (*first.fused, old), node.shape
         return first

@@ -82,7 +82,8 @@ def _lower(
     argmax = conv.pool.winners if conv.pool else None
     epilogue = kernels.Epilogue(shift, residual, function, p, q, bool(pool), argmax)
     whole = Pass(conv, forward, x, y, plan.training, epilogue, scale)
-    add_pass(plan, whole, "and pool" if pool else "")
+    # A fold's statistics are those of the unrounded product.
+    add_pass(plan, whole, "and pool" if pool else "", may_round=not fold)
 
     def add_backward(dy: Value) -> None:
         if now and not pool:

@@ -121,8 +121,13 @@ def argmax(plan: Plan, p: Pass, what: str) -> None:
         adder = partial(kernels.AddPatchSums, x=p.source)
         _add_sums(plan, p, kernels.ArgmaxWeightGradient(*arguments), what, adder)
         return
-    weights = kernels.BorderWeights(p.conv.weight.storage, p.source.channels, plan.zeros)
-    plan.add_setup(weights, "pack", packing=True)
+
+    def pack() -> Any:
+        op = kernels.BorderWeights(p.conv.weight.storage, p.source.channels, plan.zeros)
+        plan.add_setup(op, "pack", packing=True)
+        return op
+
+    weights = _shared(plan, "borders", p.conv.weight, None, pack)
     plan.add(kernels.ArgmaxInputGradient(*arguments, weights), what, p.conv.flops)
 
 

@@ -136,6 +136,6 @@ def choose(p: Pass, cpu: Cpu, bfloat16: bool) -> str:
     return min(allowed, key=lambda name: costs.cycles(METHODS[name].work(p, cpu)))
 
 
-def add_pass(plan: Plan, p: Pass, what: str) -> None:
-    name = choose(p, Cpu.of(plan), plan.bfloat16)
+def add_pass(plan: Plan, p: Pass, what: str, *, may_round: bool = True) -> None:
+    name = choose(p, Cpu.of(plan), plan.bfloat16 and may_round)
     METHODS[name].emit(plan, p, f"{what} ({name})".strip())
