@@ -14,7 +14,7 @@ from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.product cimport empty_product, gathers, offsets, packed_size, panel_step
 from cnn_ext.tile.sparse cimport MOST_WIDTH, columns_at_once, multiply_skipping_zeros
-from cnn_ext.tile.tile cimport LINE, PANEL, RUN_STEPS, Product, Range
+from cnn_ext.tile.tile cimport PANEL, RUN_STEPS, Product, Range
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.copying cimport copy_rows
 from cnn_ext.vectors.max2x2 cimport halve_rows
@@ -118,11 +118,12 @@ cdef class DirectWeightGradient(GradientSweep):
         # of two they share a cache set. A banded copy pays if each is then read often enough.
         taps, steps = len(down.offsets) * len(across.offsets), down.step * across.step
         often = dy.pitch * taps >= 64 * min(taps, steps)
-        apart = x.pitch % 64 == 0 or (x.pitch % LINE == 0 and x.pitch > 256)
+        apart = x.pitch % 64 == 0 or x.pitch > (64 if dy.pitch >= 192 else 256)
+        banded = often and apart and x.pitch % LANES == 0
         # Each block passes over all the sums, which matters once they come from afar.
         near = taps * x.channels // groups * dy.pitch <= 4 * NEAR_REALS
         super().__init__(x, dy, down, across, groups, False,
-                         288 if bfloat16 else 96 if near else 200, apart and often)
+                         288 if bfloat16 else 96 if near and not banded else 200, banded)
         self.bfloat16, self.overread = bfloat16, dy if groups > 1 else x if bfloat16 else None
         if bfloat16 and not self.copied:
             self.reserve(np.max(self.pixels) + np.max(self.taps) + LANES)

@@ -46,14 +46,15 @@ cdef inline Span on_image(const Axis* axis, Index origin, Index length, Index si
 
 
 cdef inline void copy_lines(const real* source, real* target, Index target_step,
-                            Index count) noexcept nogil:
+                            Index reals) noexcept nogil:
     """With `copy_rows` in its place, a weight gradient is up to 5% slower."""
-    cdef Index _
-    cdef int v
-    for _ in range(count):
+    cdef Index _, v
+    for _ in range(reals // LINE):
         for v in range(LINE // LANES):
             store(target + v * LANES, load(source + v * LANES))
         source, target = source + LINE, target + target_step
+    for v in range(reals % LINE // LANES):
+        store(target + v * LANES, load(source + v * LANES))
 
 
 cdef class Sweep(Op):
@@ -75,7 +76,7 @@ cdef class Sweep(Op):
             self.down.count, self.across.count = self.height, 1
         self.inputs, self.outputs = source.channels // groups, target.channels // self.groups
         self.pooled, self.paired, self.pitch = pooled, paired, LINE if banded else source.pitch
-        self.bands, self.band_step = source.pitch // self.pitch, LINE
+        self.bands, self.band_step = ceil_div(source.pitch, self.pitch), LINE
         if paired:
             self.inputs, self.overread = ceil_div(self.inputs, 2), source
             self.pitch = groups * self.inputs
@@ -181,7 +182,7 @@ cdef class Sweep(Op):
                 for i in range(tall):
                     for j in range(wide):
                         copy_lines(source + i * line + j * pitch, corner + i * self.line + j * LINE,
-                                   self.band_step, self.bands)
+                                   self.band_step, self.source.pitch)
             elif self.pitch == pitch:
                 copy_rows(source, line, corner, self.line, tall, wide * pitch)
             else:

@@ -281,6 +281,7 @@ def test_what_is_packed_and_when_does_not_follow_the_number_of_threads(kernel_se
     [
         (cnn.Conv2d(62, 72, 3, padding=1), (3, 62, 5, 6)),
         (cnn.Conv2d(270, 64, 1, 2), (2, 270, 9, 7)),
+        (cnn.Conv2d(67, 192, 1), (2, 67, 15, 15)),  # the last band is not whole
         (cnn.Conv2d(192, 192, 2, groups=8), (1, 192, 20, 11)),
         (cnn.Conv2d(64, 64, 3, groups=8), (2, 64, 4, 5)),
     ],
