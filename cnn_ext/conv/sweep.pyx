@@ -147,6 +147,8 @@ cdef class Sweep(Op):
                                         + block.upcoming.size)
                 if self.source.size < 2 * BLOCK_REALS or block.upcoming.size > 16 * BLOCK_REALS:
                     block.upcoming.size = 0
+                elif not all_rows:  # another thread, to write its rows again, must take them back
+                    block.upcoming.size = min(block.rows, rows.stop - row - block.rows) * line
                 self.visit(job, &block, chosen)
                 row, block.first = row + block.rows, False
             n += block.samples
