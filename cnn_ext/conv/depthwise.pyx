@@ -1,13 +1,14 @@
 # Depthwise convolution: each channel has a kernel of its own, so a vector of channels is simply
 # multiplied by a vector of weights. The channels need no padding if they fill a vector.
 #
-# A strip of neighbouring outputs stays in registers. For each line of the kernel, one load of an
-# input serves every tap that meets it. A line is a kernel row or, where that has an unusual width,
-# stride or dilation, a single tap. There is too little arithmetic to repay a padded copy, so a
-# table holds the address of each pixel that a strip reads, and that of some zeros for the padding.
+# A strip of outputs stays in registers. For each line of the kernel, one load of an input serves
+# every tap that meets it. A kernel row is cut into lines of up to 7 taps, and those left over are
+# lone lines of one. With a dilation, the outputs of a strip may lie as far apart as the taps do.
+# There is too little arithmetic to repay a padded copy, so a table holds the address of each pixel
+# that a strip reads, and that of some zeros for the padding.
 #
-# Groups of a few channels work the same way, if whole groups fill a vector: there is then a line
-# for each in channel of the group too, which a permutation spreads over its group's lanes.
+# Groups of a few channels work the same way, if several fill a vector: there is then a line for
+# each in channel of the group too, which a permutation spreads over its group's lanes.
 
 from libc.string cimport memset
 
@@ -47,12 +48,28 @@ cdef struct Form:
 
 cdef struct Strip:
     const Reading* readings
-    Index lines, shift  # the readings may be those of a strip `shift` reals before
+    Index long_lines, lines  # the lone ones come last
+    Index shift  # the readings may be those of a strip `shift` reals before
     const real* ahead  # the first pixel that the next strip is the first to read
     real* target
-    Index count  # of its positions that are on the image
+    Index count, step  # of its positions that are on the image, and between their targets
     Span vectors
     Finish finish
+
+
+cdef inline bint has_lone_lines(int taps, bint grouped) noexcept nogil:
+    """Even a loop over none would slow the commonest kernels by 3%."""
+    return grouped or taps != 3
+
+
+cdef tuple cheapest_cut(walk, bint grouped):
+    """The taps of a line, and how far apart a strip's outputs are. A line's loads cost two taps."""
+    wide, even = len(walk.taps), 1 in (walk.step, walk.spread)
+    lines = {1: [2, 3, 5, 7], 2: [3, 5]}.get(walk.step, []) if even else []
+    lines = [taps for taps in lines if wide % taps == 0 or has_lone_lines(taps, grouped)]
+    cuts = [(1, 1)] + [(taps, walk.spread) for taps in lines if taps == 3 or not grouped]
+    return min([(len(walk.tile_starts(LONGEST, apart)) * (wide + 2 * sum(divmod(wide, taps))),
+                 taps, apart) for taps, apart in cuts])[1:]
 
 
 cdef class DepthwiseSweep(Op):
@@ -61,8 +78,9 @@ cdef class DepthwiseSweep(Op):
     cdef Tensor source, target
     cdef Epilogue epilogue
     cdef Axis down, across
-    cdef Index height, width, target_width, members, length, taps, strips
+    cdef Index height, width, target_width, members, length, taps, long_lines
     cdef const Index[:, ::1] lines
+    cdef const Index[::1] columns  # where the strips of a row start
     cdef const real_bits[:, ::1] spreads  # for each member, the permutation
     cdef real[:, ::1] weights
     cdef Index tap_step
@@ -75,26 +93,29 @@ cdef class DepthwiseSweep(Op):
             down, across = across, down  # a column of pixels lies as a row does
             self.height, self.width, self.target_width = 1, source.height, target.height
         self.down, self.across, self.members = axis_of(down), axis_of(across), members
+        self.taps, self.across.spread = cheapest_cut(across, members > 1)
         wide = len(across.taps)
-        forms = [(3, 1), (3, 2)] + [(2, 1), (5, 1), (5, 2), (7, 1)] * (members == 1)
-        self.taps = wide if wide == self.across.reach and (wide, across.step) in forms else 1
-        self.lines = np.array([
-            (down.offsets[i], across.offsets[j], member, (i * wide + j) * members + member)
-            for i in range(len(down.taps)) for j in range(0, wide, self.taps)
-            for member in range(members)
-        ] + [(0, 0, 0, 0)], np.intp)
+        covered = wide - wide % self.taps if self.taps > 1 else 0
+        long, lone = [
+            [(down.offsets[i], across.offsets[j], member, (i * wide + j) * members + member)
+             for i in range(len(down.taps)) for j in range(*firsts) for member in range(members)]
+            for firsts in ((0, covered, self.taps), (covered, wide, 1))]
+        self.lines, self.long_lines = np.array(long + lone + [(0, 0, 0, 0)], np.intp), len(long)
         self.spreads = (np.arange(LANES) // members * members
                         + np.arange(members)[:, None]).astype(f"i{sizeof(real)}")
-        self.strips = ceil_div(across.count, LONGEST)
-        self.length = 7 if 7 * self.strips >= across.count else LONGEST
+        starts = [across.tile_starts(length, self.across.spread) for length in (7, LONGEST)]
+        self.length = 7 if len(starts[0]) == len(starts[1]) else LONGEST
+        self.columns = np.sort(np.array(starts[self.length - 7], np.intp))
         self.zeros = np.zeros(whole_vectors(source.pitch), f"f{sizeof(real)}")
         self.scratch = Tensor(1, len(self.lines) * sizeof(Reading) // sizeof(real))
-        self.max_parts = down.count * self.strips
+        self.max_parts = down.count * len(self.columns)
         self.cost = (<double>source.count * down.count * across.count * source.pitch / LANES
                      * (0.8 * len(down.taps) * wide * members + 6))
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Index pitch = self.source.pitch, n, _, row, strip, column, left
+        cdef Index pitch = self.source.pitch, strips = self.columns.shape[0]
+        cdef Index span = extent(&self.across, (self.length - 1) * self.across.spread + 1)
+        cdef Index n, _, row, strip, column, left
         cdef bint gradient = self.sums is not None, inside, was_inside
         # The 1×1 convolutions around it share out their channels too if they have few pixels.
         cdef bint by_channels = not gradient and 7 * self.height * self.width * job.count < pitch
@@ -104,53 +125,58 @@ cdef class DepthwiseSweep(Op):
         cdef Strip s
         s.vectors = share(vectors_in(pitch), job.part, job.parts if by_channels else 1)
         s.readings, s.ahead = <Reading*>at(self.scratch, job), NULL
+        s.step = self.across.spread * self.across.stride * pitch
         if gradient and job.fresh:
             memset(weights, 0, self.sums.size * sizeof(real))
         for n in range(job.count):
             sample, was_inside = at(self.source, job) + n * self.source.size, False
-            row, strip = mine.start // self.strips, mine.start % self.strips
+            row, strip = mine.start // strips, mine.start % strips
             for _ in range(mine.start, mine.stop):
-                column = strip * self.length
+                column = self.columns[strip]
                 left = column * self.across.step + self.across.low
-                inside = left >= 0 and left + extent(&self.across, self.length) <= self.width
+                inside = left >= 0 and left + span <= self.width
                 if inside and was_inside:
-                    s.shift += self.length * self.across.step * pitch
+                    s.shift += (column - self.columns[strip - 1]) * self.across.step * pitch
                 else:
-                    s.lines, s.shift = self.locate(job, sample, weights, row, column), 0
+                    self.locate(job, &s, sample, weights, row, column)
                 if self.source.size > NEAR_REALS:
                     s.ahead = sample + pitch * (
                         ((row - 1) * self.down.step + self.down.low + self.down.reach) * self.width
-                        + left + extent(&self.across, self.length))
-                s.count = min(self.across.count - column, self.length)
+                        + self.across.low + extent(&self.across, (strip + 1) * self.length))
+                s.count = self.length
+                while column + (s.count - 1) * self.across.spread >= self.across.count:
+                    s.count -= 1
                 s.target = at(self.target, job) + n * self.target.size + pitch * (
                     (self.down.first + row * self.down.stride) * self.target_width
                     + self.across.first + column * self.across.stride)
                 self.visit(job, &s)
                 strip, was_inside = strip + 1, inside
-                if strip == self.strips:
+                if strip == strips:
                     row, strip, was_inside = row + 1, 0, False
 
-    cdef Index locate(self, const Job* job, const real* sample, real* weights, Index row,
-                      Index column) noexcept nogil:
-        """Fills in the readings of the strip at that position, and returns their number."""
+    cdef void locate(self, const Job* job, Strip* s, const real* sample, real* weights, Index row,
+                     Index column) noexcept nogil:
+        """Fills in the readings of the strip at that position."""
         cdef Reading* readings = <Reading*>at(self.scratch, job)
         cdef const Line* lines = <const Line*>&self.lines[0, 0]
         cdef const real* zeros = &self.zeros[0]
-        cdef Index pitch = self.source.pitch, width = self.width, count = 0, k, i, y, x
-        cdef Index skip = self.across.step if self.taps == 1 else 1
-        cdef Index reads = (self.length - 1) * (1 if self.taps == 1 else self.across.step)
+        cdef Index pitch = self.source.pitch, width = self.width, k, i, y, x
+        cdef Index skip = self.across.spread, count = 0, lone = 0
+        cdef Index reads = (self.length - 1) * self.across.step + self.taps
         for k in range(self.lines.shape[0] - 1):
+            if k == self.long_lines:
+                skip, reads = skip * self.across.step, self.length
             y, x = row * self.down.step + lines[k].row, column * self.across.step + lines[k].column
             if not 0 <= y < self.height:
                 continue
             readings[count].weights = weights + lines[k].weights * self.tap_step
             readings[count].spread = &self.spreads[lines[k].member, 0]
-            for i in range(reads + self.taps):
+            for i in range(reads):
                 readings[count].pixels[i] = (sample + (y * width + x) * pitch
                                              if <size_t>x < <size_t>width else zeros)
                 x += skip
-            count += 1
-        return count
+            count, lone = count + 1, lone + (k >= self.long_lines)
+        s.lines, s.long_lines, s.shift = count, count - lone, 0
 
     cdef void visit(self, const Job* job, Strip* s) noexcept nogil:
         pass
@@ -169,7 +195,7 @@ cdef class DepthwiseCorrelate(DepthwiseSweep):
         s.finish = finish_at(self.epilogue, self.target, s.target, 0, job)
         with_line(self, s, False)
         if self.epilogue.late:
-            self.epilogue.run_late(s.target, s.count, self.across.stride * self.target.pitch,
+            self.epilogue.run_late(s.target, s.count, s.step,
                                    Span(s.vectors.start * LANES, s.vectors.stop * LANES))
 
 
@@ -189,9 +215,7 @@ cdef class DepthwiseWeightGradient(DepthwiseSweep):
 cdef inline void with_line(DepthwiseSweep op, const Strip* s, bint gradient) noexcept nogil:
     cdef Index step = op.across.step
     if op.members > 1:
-        if op.taps == 1:
-            with_length(op, s, Form(0, 1, 1, True, gradient))
-        elif step == 1:
+        if step == 1:
             with_length(op, s, Form(0, 3, 1, True, gradient))
         else:
             with_length(op, s, Form(0, 3, 2, True, gradient))
@@ -205,10 +229,8 @@ cdef inline void with_line(DepthwiseSweep op, const Strip* s, bint gradient) noe
         with_length(op, s, Form(0, 5, 2, False, gradient))
     elif op.taps == 7:
         with_length(op, s, Form(0, 7, 1, False, gradient))
-    elif op.taps == 2:
-        with_length(op, s, Form(0, 2, 1, False, gradient))
     else:
-        with_length(op, s, Form(0, 1, 1, False, gradient))
+        with_length(op, s, Form(0, 2, 1, False, gradient))
 
 
 cdef inline void with_length(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
@@ -223,9 +245,10 @@ cdef inline void with_length(DepthwiseSweep op, const Strip* s, Form form) noexc
 cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
     """`strip` holds the outputs' sums or, for the weight gradient, dy."""
     cdef vec strip[LONGEST]
-    cdef Index pitch = op.source.pitch, step = op.across.stride * pitch, v, c, k
+    cdef Index pitch = op.source.pitch, step = s.step, v, c, k
     cdef Index tap_step = op.tap_step * op.members
     cdef real* y
+    cdef Form lone = Form(form.length, 1, 1, form.grouped, form.gradient)
     cdef int i
     for v in range(s.vectors.start, s.vectors.stop):
         c = vector_start(v, pitch)
@@ -238,21 +261,29 @@ cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexc
                 strip[i], y = load(y), opaque(y + step)
             elif not form.gradient and s.finish.bias:
                 strip[i] = load(s.finish.bias + c)
-        for k in range(s.lines):
-            if form.gradient:
-                add_to_taps(s, &s.readings[k], v, pitch, tap_step, strip, form)
-            else:
-                add_to_strip(s, &s.readings[k], c, tap_step, strip, form, 0)
-                if form.step == 2:
-                    add_to_strip(s, &s.readings[k], c, tap_step, strip, form, 1)
+        for k in range(s.long_lines):
+            add_line(s, &s.readings[k], v, pitch, tap_step, strip, form)
+        if has_lone_lines(form.taps, form.grouped):
+            for k in range(s.long_lines, s.lines):
+                add_line(s, &s.readings[k], v, pitch, tap_step, strip, lone)
         if not form.gradient:
             store_strip(s, strip, c, step, form.length)
+
+
+cdef inline void add_line(const Strip* s, const Reading* reading, Index v, Index pitch,
+                          Index tap_step, vec* strip, Form form) noexcept nogil:
+    if form.gradient:
+        add_to_taps(s, reading, v, pitch, tap_step, strip, form)
+    else:
+        add_to_strip(s, reading, vector_start(v, pitch), tap_step, strip, form, 0)
+        if form.step == 2:
+            add_to_strip(s, reading, vector_start(v, pitch), tap_step, strip, form, 1)
 
 
 cdef inline void look_ahead(DepthwiseSweep op, const Strip* s, Index v, real* y, Index step,
                             Form form) noexcept nogil:
     """Asks for x in order, which the processor's own prefetching then follows."""
-    cdef Index fresh = form.length * (op.across.step if form.taps == 1 else form.step), _, k
+    cdef Index fresh = form.length * form.step, _, k
     cdef const real* x = s.ahead + v * fresh * LANES
     for _ in range(op.down.step):
         for k in range(ceil_div(fresh * LANES, LINE)):

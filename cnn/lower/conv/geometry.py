@@ -19,11 +19,11 @@ class Walk:
 
     @property
     def spread(self) -> int:
-        """How far apart the positions of a Winograd tile lie: as far as the taps do."""
+        """How far apart the positions of a tile lie: as far as the taps do."""
         return self.offsets[1] - self.offsets[0] if len(self.offsets) > 1 else 1
 
-    def tile_starts(self, side: int) -> list[int]:
-        spread = self.spread
+    def tile_starts(self, side: int, spread: int = 0) -> list[int]:
+        spread = spread or self.spread
         firsts = range(min(spread, self.count))
         return [start for first in firsts for start in range(first, self.count, side * spread)]
 
