@@ -111,13 +111,17 @@ def lower_permute(plan: Plan, node: Node, x: Value) -> Value:
     return with_gradients(plan, y, (x, lambda dy: permute(plan, dy, inverse(tuple(axes)))))
 
 
+def select(plan: Plan, x: Value, axis: int, places: Array) -> Value:
+    """With a backward pass. A place may be taken several times, or never."""
+
+    def added_back(dy: Value) -> Value:
+        return plan.rearranged(filled_view(dy, 0).summed(axis, places, x.shape[axis]))
+
+    return with_gradients(plan, plan.rearranged(view_of(x).taken(axis, places)), (x, added_back))
+
+
 def lower_slice(plan: Plan, node: Node, x: Value) -> Value:
-    axis, places = node.arguments["axis"], slice_range(node)
-
-    def among_zeros(dy: Value) -> Value:
-        return plan.rearranged(filled_view(dy, 0).summed(axis, _listed(places), x.shape[axis]))
-
-    return with_gradients(plan, take(plan, x, axis, places), (x, among_zeros))
+    return select(plan, x, node.arguments["axis"], _listed(slice_range(node)))
 
 
 def lower_cat(plan: Plan, node: Node, *parts: Value) -> Value:

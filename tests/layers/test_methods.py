@@ -41,7 +41,8 @@ def convolutions(draw, method):
         inputs = outputs = draw(st.sampled_from([1, 1, 1, 2, 4, 8]))
         groups = draw(st.sampled_from([2, 5, 16, 19]))
         if draw(st.integers(0, 3)):
-            kernel, stride, dilation = draw(st.sampled_from([3, 5, 7])), draw(st.integers(1, 2)), 1
+            kernel = draw(st.integers(1, 3)), draw(st.sampled_from([3, 5, 7, 4, 9, 11]))
+            stride, dilation = draw(st.sampled_from([(1, 1), (2, 1), (1, 2), (1, 3)]))
     elif method in ("patches", "scatter"):
         groups, dilation = 1, dilation if method == "scatter" else 1
     elif method == "samples":
@@ -210,11 +211,23 @@ def test_samples_in_lanes_with_a_short_last_slice(kernel_set, shape, pooled):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("kernel", [3, 5, 9])
-def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel):
-    layer, x, dy = make_case(cnn.Conv1d(19, 19, kernel, 2, 2, groups=19), (2, 19, 100))
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 3), (2, 3), (3, 2)])
+@pytest.mark.parametrize("kernel", [3, 5, 8, 9, 11])
+def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel, stride, dilation):
+    layer = cnn.Conv1d(19, 19, kernel, stride, 2, dilation=dilation, groups=19)
+    layer, x, dy = make_case(cnn.Sequential(layer, cnn.SiLU()), (2, 19, 149))
     with forcing("depthwise"), split("shared out", 3):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(9, 18, 9), (7, 21, 7), (10, 20, 5)])
+def test_a_depth_multiplier_is_depthwise_on_copies(kernel_set, inputs, outputs, groups):
+    layer, x, dy = make_case(cnn.Conv2d(inputs, outputs, 3, groups=groups), (3, inputs, 6, 11))
+    with forcing("depthwise"), split("shared out", 3):
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
+        if outputs // groups < runtime.kernels_for().lanes:
+            assert "dweight (depthwise)" in methods_used(layer, x)
 
 
 @pytest.mark.kernels

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from cnn.core.arguments import Shape
 from cnn.graph import shapes, windows
 from cnn.graph.node import Node
@@ -12,6 +14,7 @@ from cnn.lower.conv.methods import add_pass
 from cnn.lower.conv.passes import Convolution, Direction, Pass, Scale
 from cnn.lower.pointwise import NO_ACTIVATION, activation_of, lower_unary
 from cnn.lower.pool import Halving
+from cnn.lower.rearrange import select
 from cnn.plan.builder import Plan, Value
 
 CLAMPS = ("relu", "hardtanh")  # their slope follows from what the epilogue stores
@@ -38,7 +41,18 @@ def convolution_of(plan: Plan, node: Node, x: Value) -> Convolution:
 
 
 def lower_conv(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
-    return _lower(plan, node, convolution_of(plan, node, x), x, residual, transposed=False)
+    conv = _depthwise_on_copies(plan, convolution_of(plan, node, x))
+    return _lower(plan, node, conv, conv.x, residual, transposed=False)
+
+
+def _depthwise_on_copies(plan: Plan, conv: Convolution) -> Convolution:
+    """A group with a few times as many outputs as inputs is that many groups, on copies of them."""
+    inputs, outputs = conv.x.channels // conv.groups, conv.y.channels // conv.groups
+    narrow = outputs * max(axis.stride for axis in conv.axes) < plan.lanes <= conv.y.channels
+    if not narrow or outputs == inputs or outputs % inputs or plan.lanes % inputs:
+        return conv
+    places = np.arange(conv.x.channels).reshape(conv.groups, inputs).repeat(outputs // inputs, 0)
+    return replace(conv, groups=len(places), x=select(plan, conv.x, 0, places.ravel()))
 
 
 def lower_conv_transpose(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:
