@@ -40,6 +40,8 @@ cdef void multiply_panels(const Product* product) noexcept nogil:
         width = min(p.columns // LANES, <Index>TILE_VECTORS)
         if p.columns // LANES == 3 and not gathers(product):  # one vector alone would be slow
             width = 3
+        if p.depth == 0:  # then it only stores, which is quickest in the order of memory
+            width = p.columns // LANES
         if p.far_b:
             p.wanted = (Range(p.b + p.b_panel, p.depth * p.b_step) if p.columns > width * LANES
                         else product.wanted)
