@@ -96,9 +96,10 @@ cdef inline bint pool_rows(Pool pool, Span rows, const real* x, real* y, real* w
                 if tall == 3 and wide == 3 and not careful:  # constants unroll the usual window
                     best = window_maximum(corner + v * LANES, 3, 3, down.step * line,
                                           across.step * pitch, False, &winner, &total)
-                elif wide == 1 and not careful:  # a signal's
-                    best = window_maximum(corner + v * LANES, tall, 1, down.step * line, 0, False,
-                                          &winner, &total)
+                elif (wide == 1 or tall == 1) and not careful:  # one loop is enough
+                    best = window_maximum(corner + v * LANES, tall * wide, 1,
+                                          down.step * line if wide == 1 else across.step * pitch,
+                                          0, False, &winner, &total)
                 else:
                     best = window_maximum(corner + v * LANES, tall, wide, down.step * line,
                                           across.step * pitch, careful, &winner, &total)
@@ -209,34 +210,43 @@ cdef class PoolBackward(Pool):
             memset(dx + row * line, 0, (self.image.height - row) * line * sizeof(real))
 
 
+cdef inline vec window_sum(const real* x, Index tall, Index wide, Index line, Index pitch,
+                           vec weight, const real* ahead) noexcept nogil:
+    """Scaling each term, not the sum, keeps the largest floats from overflowing."""
+    cdef vec total = splat(0), of_row
+    cdef Index i, j
+    for i in range(tall):
+        of_row = splat(0)
+        for j in range(wide):
+            if ahead:
+                fetch(ahead + i * line + j * LANES)
+            of_row = vfma(load(x + i * line + j * pitch), weight, of_row)
+        total = total + of_row
+    return total
+
+
 cdef class AvgPoolForward(Pool):
     """y = the sum of each window over its divisor."""
 
     cdef void sample(self, const Job* job, real* x, real* y, real* winners) noexcept nogil:
         cdef Span mine = share(self.pooled.height, job.part, job.parts)
-        cdef Index pitch = self.image.pitch, line = self.image.width * pitch, row, column, v, i, j
+        cdef Index pitch = self.image.pitch, line = self.image.width * pitch, row, column, v
+        cdef Index tall, wide
         cdef Window down, across
-        cdef vec weight, total, of_row
-        cdef const real* ahead
-        cdef Index wide
+        cdef vec weight
+        cdef const real* corner
         y += mine.start * self.pooled.width * pitch
         for row in range(mine.start, mine.stop):
             down = windows(&self.row_windows[0, 0])[row]
             for column in range(self.pooled.width):
                 across = windows(&self.column_windows[0, 0])[column]
-                wide = across.stop - across.start
-                # Scaling each term, not the sum, keeps the largest floats from overflowing.
+                tall, wide = down.stop - down.start, across.stop - across.start
+                corner = x + down.start * line + across.start * pitch
                 weight = splat(<real>1 / <real>(down.divisor * across.divisor))
                 for v in range(pitch // LANES):
-                    total = splat(0)
-                    for i in range(down.start, down.stop):
-                        of_row = splat(0)
-                        # The processor's own prefetching does not follow a loop down the channels.
-                        ahead = x + (i + 1) * line + across.start * pitch + v * wide * LANES
-                        for j in range(across.start, across.stop):
-                            fetch(ahead + (j - across.start) * LANES)
-                            of_row = vfma(load(x + i * line + j * pitch + v * LANES), weight,
-                                          of_row)
-                        total = total + of_row
-                    store(y, total)
+                    if tall == 3 and wide == 3:
+                        store(y, window_sum(corner + v * LANES, 3, 3, line, pitch, weight, NULL))
+                    else:  # the processor's own prefetching does not follow a loop down channels
+                        store(y, window_sum(corner + v * LANES, tall, wide, line, pitch, weight,
+                                            corner + line + v * wide * LANES))
                     y += LANES

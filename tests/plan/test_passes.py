@@ -7,6 +7,7 @@ from support.checks import assert_all_close, passes, split
 from support.porting import expression
 from support.table import make_case
 
+import cnn
 from cnn.core import runtime
 from cnn.core.arrays import FLOAT32
 from cnn.graph.passes import optimise
@@ -86,3 +87,26 @@ def test_a_short_stack_that_is_added_up_keeps_its_channels_in_the_lanes(stack, w
     assert_all_close(passes(model, x, dy), reference.passes(model, x, dy))
     sums = [node for node in optimise(model.graph(SHAPE)).nodes if node.op in ("sum", "mul")]
     assert all(node.op == "mul" and node.shape == (16, 6, 10) for node in sums)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("MaxPool2d", {"kernel_size": 5, "stride": 1, "padding": 2}),
+        ("MaxPool2d", {"kernel_size": (7, 4), "stride": (2, 3), "padding": 1, "ceil_mode": True}),
+        ("MaxPool2d", {"kernel_size": 5, "stride": 1, "padding": 2, "dilation": (2, 3)}),
+        ("AvgPool2d", {"kernel_size": 7, "stride": 2, "padding": 3, "ceil_mode": True}),
+        ("AvgPool2d", {"kernel_size": 5, "stride": 1, "padding": 2, "count_include_pad": False}),
+    ],
+)
+def test_a_pool_of_large_windows_goes_along_each_axis_in_turn(torch, kernel_set, name, options):
+    """With many ties, and a NaN."""
+    layer, x, dy = make_case(getattr(cnn, name)(**options), (2, 5, 16, 13))
+    x = x.round()
+    x[0, 0, 5, 6] = np.nan
+    assert len(optimise(layer.graph(x.shape[1:])).nodes) == 3
+    y = getattr(torch.nn, name)(**options)(tensor := torch.tensor(x, requires_grad=True))
+    y.backward(torch.tensor(dy))
+    expected = {"inference": y.detach(), "y": y.detach(), "dx": tensor.grad}
+    assert_all_close(passes(layer, x, dy), expected)
