@@ -1,17 +1,48 @@
 # dx of a convolution the other way round: each output pixel works out what it owes to every tap
 # of its window, in one Product, and adds that to the inputs there. The Product's columns are
 # taps × in channels, so they fill the vectors however few the channels, and skip the padding.
+#
+# At stride 1, y is the dx of a mirrored kernel with in and out exchanged, and so can be done alike.
 
 from libc.string cimport memset
 
 from cnn_ext.conv.epilogue cimport Epilogue
 from cnn_ext.conv.sweep cimport Axis, axis_of
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
-from cnn_ext.tile.product cimport empty_product, multiply, offsets, panel_step
-from cnn_ext.tile.tile cimport Product
+from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
+from cnn_ext.tile.tile cimport PANEL, Product
 from cnn_ext.vectors.simd cimport LANES, at, load, real, store, vectors_in, whole_vectors
 
 import numpy as np
+
+
+cdef class OutputsByTap(Op):
+    """The B for y: a row for each in channel, and a column for each out channel of each tap."""
+
+    cdef readonly object packed
+    cdef const real[:, :, ::1] weight
+    cdef const real[::1] scale
+    cdef real[::1] target
+    cdef Index outputs
+    cdef bint scaled
+
+    def __init__(self, const real[:, :, ::1] weight, Index outputs, const real[::1] scale or None,
+                 allocate):
+        self.weight, self.outputs = weight, outputs
+        self.scale, self.scaled = scale, scale is not None
+        self.target = self.packed = allocate(packed_size(weight.shape[1], len(weight) * outputs))
+        self.whole, self.cost = True, 2.0 * len(self.packed)
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Index depth = self.weight.shape[1], columns = self.weight.shape[0] * self.outputs, n, k
+        cdef Index step = panel_step(columns)
+        cdef Span mine = share(depth, job.part, job.parts)
+        cdef real factor
+        for n in range(columns):
+            factor = self.scale[n % self.outputs] if self.scaled else 1
+            for k in range(mine.start, mine.stop):
+                self.target[(n // PANEL * depth + k) * step + n % PANEL] = (
+                    self.weight[n // self.outputs, k, n % self.outputs] * factor)
 
 
 cdef class Scatter(Op):

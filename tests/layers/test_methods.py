@@ -45,6 +45,8 @@ def convolutions(draw, method):
             stride, dilation = draw(st.sampled_from([(1, 1), (2, 1), (1, 2), (1, 3)]))
     elif method in ("patches", "scatter"):
         groups, dilation = 1, dilation if method == "scatter" else 1
+        if method == "scatter" and draw(st.booleans()):
+            outputs, stride = draw(st.integers(1, 7)), 1
     elif method == "samples":
         inputs, outputs, stride, dilation, groups = (
             min(inputs, 17),
@@ -92,7 +94,7 @@ def test_a_method_matches_the_reference_in_the_same_bits_on_any_threads(
 
 
 def a_convolution_for(method, kind="Conv2d"):
-    channels = 4 if method in ("strips", "samples") else 20
+    channels = {"strips": 4, "samples": 4, "scatter": 3 if kind == "Conv2d" else 20}.get(method, 20)
     groups = channels if method == "depthwise" else 1
     return f"nn.{kind}({channels}, {channels}, 3, padding=1, groups={groups})", (2, channels, 6, 8)
 
@@ -104,7 +106,9 @@ def test_a_forced_method_is_what_runs(kernel_set, method):
     if method.startswith("Winograd"):
         text, shape = text.replace("20", "32"), (2, 32, 6, 8)
     model, x, _ = make_case(porting.expression("self.conv(x)", conv=text), shape)
-    directions = {"scatter": ["dx "], "patches": ["dweight "]}.get(method, ["", "dx ", "dweight "])
+    directions = {"scatter": ["", "dx "], "patches": ["dweight "]}.get(
+        method, ["", "dx ", "dweight "]
+    )
     with forcing(method):
         assert {f"{direction}({method})" for direction in directions} <= methods_used(model, x)
 

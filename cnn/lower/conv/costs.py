@@ -164,14 +164,15 @@ def depthwise(p: Pass, cpu: Cpu) -> Work:
 
 
 def scatter(p: Pass, cpu: Cpu) -> Work:
-    (dy, dx), taps = p.sides, p.conv.taps
-    pixels = dy.height * dy.width
-    product = _product(cpu, max(pixels, 4), dy.channels, taps * dx.channels)
+    (source, target), taps = p.sides, p.conv.taps
+    pixels = source.height * source.width
+    product = _product(cpu, max(pixels, 4), source.channels, taps * target.channels)
     sums = {
-        "scattered sum": pixels * taps * dx.pitch / cpu.lanes,
-        "copied input": dx.size / cpu.lanes,
+        "scattered sum": pixels * taps * target.pitch / cpu.lanes,
+        "copied input": target.size / cpu.lanes,
     }
-    packed = dy.channels * _ceil(taps * dx.channels, cpu.lanes)
+    packed = source.channels * _ceil(taps * target.channels, cpu.lanes)
+    packed *= cpu.lanes // 4 if p.direction == "y" else 1  # those go a value at a time
     return _total(product, sums, _weights(p, cpu, packed), _unpooling(p, cpu))
 
 

@@ -95,8 +95,10 @@ def depthwise(plan: Plan, p: Pass, what: str) -> None:
 
 
 def scatter(plan: Plan, p: Pass, what: str) -> None:
-    packed = _pack_transposed(plan, p)
-    op = plan.kernels.Scatter(*p.dense, *_whole_walks(p), packed, _epilogue(plan, p))
+    down, across = (a.forward() if p.direction == "dx" else a.mirrored() for a in p.conv.axes)
+    op = plan.kernels.Scatter(
+        *p.dense, down, across, _pack_for_scatter(plan, p), _epilogue(plan, p)
+    )
     plan.add(op, what, p.conv.flops)
 
 
@@ -204,15 +206,19 @@ def _pack(
     return _shared(plan, key, conv.weight, p.scale, make)
 
 
-def _pack_transposed(plan: Plan, p: Pass) -> Array:
-    """The out channels as the rows of a B, with a column for each tap of each in channel."""
-    storage, scale = p.conv.weight.storage, p.scale.values if p.scale else None
-    matrix, tap = storage.reshape(1, -1, storage.shape[-1]), np.zeros(1, np.intp)
+def _pack_for_scatter(plan: Plan, p: Pass) -> Array:
+    """The source's channels as the rows of a B, with a column for each tap of each target's."""
+    kernels, conv, scale = plan.kernels, p.conv, p.scale.values if p.scale else None
+    matrix, tap = conv.by_tap.reshape(1, -1, conv.by_tap.shape[-1]), np.zeros(1, np.intp)
 
     def make() -> Array:
-        op = plan.kernels.PackWeights(matrix, p.conv.y.channels, 1, tap, True, scale, plan.zeros)
+        op = (
+            kernels.PackWeights(matrix, conv.y.channels, 1, tap, True, scale, plan.zeros)
+            if p.direction == "dx"
+            else kernels.OutputsByTap(conv.by_tap, conv.y.channels, scale, plan.zeros)
+        )
         plan.add_setup(op, "pack", packing=True)
         packed: Array = op.packed
         return packed
 
-    return _shared(plan, "transposed", p.conv.weight, p.scale, make)
+    return _shared(plan, ("scatter", p.direction), conv.weight, p.scale, make)

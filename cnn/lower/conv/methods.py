@@ -63,7 +63,10 @@ def _depthwise_applies(p: Pass, cpu: Cpu) -> bool:
 
 
 def _scatter_applies(p: Pass, cpu: Cpu) -> bool:
-    return p.direction == "dx" and p.conv.groups == 1 and _tile_applies(p, cpu)
+    conv = p.conv
+    narrow = conv.y.channels < cpu.lanes and all(axis.stride == 1 for axis in conv.axes)
+    mirrors = p.direction == "y" and narrow and not conv.pool
+    return (p.direction == "dx" or mirrors) and conv.groups == 1 and _tile_applies(p, cpu)
 
 
 def _patches_apply(p: Pass, cpu: Cpu) -> bool:
