@@ -52,7 +52,7 @@ cdef class Scatter(Op):
     cdef Epilogue epilogue
     cdef Axis down, across
     cdef const real[::1] packed
-    cdef const Index[::1] row_offsets, column_offsets, dy_rows, dy_steps, owed_rows
+    cdef const Index[::1] row_offsets, row_order, column_offsets, dy_rows, dy_steps, owed_rows
     cdef Index block_rows
 
     def __init__(self, Tensor dy, Tensor dx, down, across, const real[::1] packed,
@@ -62,6 +62,8 @@ cdef class Scatter(Op):
         self.tensors += epilogue.tensors
         self.down, self.across = axis_of(down), axis_of(across)
         self.row_offsets = np.array(down.offsets, np.intp)
+        # A pixel of dx then takes the rows of dy in order, however they are cut into blocks.
+        self.row_order = np.argsort(np.negative(down.offsets))
         self.column_offsets = np.array(across.offsets, np.intp)
         taps = len(down.offsets) * len(across.offsets)
         columns = whole_vectors(taps * dx.channels)
@@ -92,31 +94,45 @@ cdef class Scatter(Op):
                 p.a = at(self.dy, job) + n * self.dy.size + row * self.dy.width * self.dy.pitch
                 p.rows = height * self.dy.width
                 multiply(&p)
-                for i in range(height):
-                    self.add_row(p.c + i * self.dy.width * p.columns, (row + i) * step, mine, dx)
+                for i in range(self.row_order.shape[0]):
+                    self.add_kernel_row(self.row_order[i], p.c, row * step, height, mine, dx)
                 row += height
             self.epilogue.apply(self.dx, dx + mine.start * line,
                                 (mine.stop - mine.start) * self.dx.width, job)
 
-    cdef void add_row(self, const real* owed, Index top, Span mine, real* dx) noexcept nogil:
+    cdef void add_kernel_row(self, Index i, const real* owed, Index top, Index height, Span mine,
+                             real* dx) noexcept nogil:
         """A tap's last vector runs on into the next tap, but only in the padding lanes."""
-        cdef Index pitch = self.dx.pitch, step = self.across.step, owed_step = self.scratch.pitch
-        cdef Index wide = self.column_offsets.shape[0], i, j, y, left, first, stop, v, _
+        cdef Index pitch = self.dx.pitch, wide = self.column_offsets.shape[0], j, row, v
+        cdef Index owed_step = self.scratch.pitch, owed_line = self.dy.width * owed_step
+        cdef Index step = self.across.step * pitch, line = self.down.step * self.dx.width * pitch
+        cdef Index y = top + self.row_offsets[i]
+        cdef Span rows = landing(y, self.down.step, height, mine), columns
         cdef const real* source
         cdef real* target
         for j in range(wide):
-            left = self.column_offsets[j]
-            first = ceil_div(max(-left, 0), step)
-            stop = min(ceil_div(self.dx.width - left, step), self.dy.width)
-            for i in range(self.row_offsets.shape[0]):
-                y = top + self.row_offsets[i]
-                if not mine.start <= y < mine.stop:
+            columns = landing(self.column_offsets[j], self.across.step, self.dy.width,
+                              Span(0, self.dx.width))
+            for v in range(pitch // LANES):
+                source = owed + (i * wide + j) * self.dx.channels + v * LANES
+                target = dx + (y * self.dx.width + self.column_offsets[j]) * pitch + v * LANES
+                if self.dy.width == 1 and columns.start < columns.stop:  # a signal
+                    add_vectors(source, owed_line, target, line, rows)
                     continue
-                for v in range(pitch // LANES):
-                    source = (owed + first * owed_step + (i * wide + j) * self.dx.channels
-                              + v * LANES)
-                    target = dx + (y * self.dx.width + first * step + left) * pitch + v * LANES
-                    for _ in range(stop - first):
-                        store(target, load(target) + load(source))
-                        source += owed_step
-                        target += step * pitch
+                for row in range(rows.start, rows.stop):
+                    add_vectors(source + row * owed_line, owed_step, target + row * line, step,
+                                columns)
+
+
+cdef inline Span landing(Index origin, Index step, Index count, Span within) noexcept nogil:
+    """Those of `count` places, from `origin` on, that lie `within`."""
+    return Span(ceil_div(max(within.start - origin, 0), step),
+                min(ceil_div(max(within.stop - origin, 0), step), count))
+
+
+cdef inline void add_vectors(const real* source, Index source_step, real* target, Index target_step,
+                             Span chosen) noexcept nogil:
+    cdef Index k
+    for k in range(chosen.start, chosen.stop):
+        store(target + k * target_step,
+              load(target + k * target_step) + load(source + k * source_step))
