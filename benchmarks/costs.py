@@ -41,8 +41,10 @@ class Trial:
 
 def draw(rng: random.Random) -> tuple[cnn.Sequential, tuple[int, ...]]:
     """A convolution, perhaps with a 2×2 max-pool, and the shape of its batch."""
-    family = rng.choice(("narrow", "pooled", "wide", "wide", "mixed", "grouped"))
-    sizes = {"wide": WIDE, "mixed": NARROW + WIDE, "grouped": WIDE}.get(family, NARROW)
+    family = rng.choice(("narrow", "pooled", "wide", "wide", "mixed", "grouped", "signal"))
+    sizes = {"narrow": NARROW, "pooled": NARROW, "wide": WIDE, "grouped": WIDE}.get(
+        family, NARROW + WIDE
+    )
     while True:
         inputs, outputs, groups = rng.choice(sizes), rng.choice(sizes), 1
         if family == "grouped":
@@ -51,7 +53,10 @@ def draw(rng: random.Random) -> tuple[cnn.Sequential, tuple[int, ...]]:
         stride = 1 if family == "pooled" else rng.choice((1, 1, 1, 2))
         side, batch = round(6 * 12 ** rng.random()), rng.choice((1, 4, 16, 32, 64))
         flops = 2 * batch * (side / stride * kernel) ** 2 * inputs * outputs / groups
-        if inputs % groups == 0 and FLOPS[0] < flops < FLOPS[1]:
+        if family == "signal" and FLOPS[0] < flops * stride / kernel < FLOPS[1]:
+            conv = cnn.Conv2d(inputs, outputs, (kernel, 1), (stride, 1), (kernel // 2, 0))
+            return cnn.Sequential(conv), (batch, inputs, side * side, 1)
+        if family != "signal" and inputs % groups == 0 and FLOPS[0] < flops < FLOPS[1]:
             conv = cnn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)
             pool = [cnn.MaxPool2d(2)] * (family == "pooled")
             return cnn.Sequential(conv, *pool), (batch, inputs, side, side)

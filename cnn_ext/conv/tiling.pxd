@@ -13,6 +13,10 @@ cdef struct Planes:
     real* data
     Index tile_step, plane
 
+# A tensor's sample as the tiles see it, and the steps to its next row and pixel.
+cdef struct Image:
+    Index height, width, line, pitch
+
 
 cdef class Tiled(Op):
     cdef Tensor source, target
@@ -21,7 +25,7 @@ cdef class Tiled(Op):
     cdef const Index[:, ::1] used  # each piece's points that count; `points` marks the end
     cdef const Index[::1] ys, xs  # the first output of each row and column of tiles
     cdef int side, patch  # of a tile, and of what it reads
-    cdef bint bfloat16
+    cdef bint flat, turned, bfloat16
     cdef Index points, tiles_across, tiles
     cdef const real[::1] zeros  # a row of them
 
@@ -34,6 +38,12 @@ cdef class Tiled(Op):
 cdef inline Index plane_size(Index reals) noexcept nogil:
     """An odd number of cache lines, so that the planes do not evict each other."""
     return (ceil_div(reals, 16) | 1) * 16
+
+
+cdef inline Image image_of(Tiled op, Tensor tensor) noexcept nogil:
+    if op.turned:
+        return Image(tensor.width, tensor.height, tensor.pitch, tensor.width * tensor.pitch)
+    return Image(tensor.height, tensor.width, tensor.width * tensor.pitch, tensor.pitch)
 
 
 cdef inline Place place_of(Tiled op, Index tile) noexcept nogil:

@@ -3,7 +3,7 @@
 from libc.string cimport memset
 
 from cnn_ext.conv.sweep cimport axis_of
-from cnn_ext.conv.transforms cimport RUN, transform
+from cnn_ext.conv.transforms cimport RUN, tall, transform
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.product cimport panel_step
 from cnn_ext.vectors.bfloat16 cimport pair_up
@@ -20,21 +20,27 @@ cdef class Tiled(Op):
 
     A kernel that is larger than 3×3, or strided, is a sum of 3×3 pieces. Each has patches of its
     own, and their products add up. Only a patch of 4 is exact enough for `bfloat16`.
+
+    A kernel of one row or column has an `only_axis`, and flat tiles with a patch of 6. If that
+    axis is the height, the images are `turned`, so that it becomes their width.
     """
 
-    def __init__(self, Tensor source, Tensor target, down, across, int patch, bint bfloat16,
-                 allocate):
+    def __init__(self, Tensor source, Tensor target, down, across, int patch, only_axis,
+                 bint bfloat16, allocate):
         self.source, self.target, self.tensors = source, target, (source, target)
+        self.flat, self.turned = only_axis is not None, only_axis == 0
+        if self.turned:
+            down, across = across, down
         self.down, self.across = axis_of(down), axis_of(across)
-        self.patch, self.points, self.side = patch, patch * patch, patch - 2
+        self.patch, self.points, self.side = patch, tall(patch, self.flat) * patch, patch - 2
         pieces = [(y, x) for y in down.pieces() for x in across.pieces()]
         self.origins = np.array([(y.offset, x.offset) for y, x in pieces], np.intp)
         used = np.full((len(pieces), self.points + 1), self.points, np.intp)
         for row, (y, x) in zip(used, pieces):
-            points = np.arange(self.points).reshape(patch, -1)[:y.points(patch), :x.points(patch)]
+            points = np.arange(self.points).reshape(-1, patch)[:y.points(patch), :x.points(patch)]
             row[:points.size] = points.ravel()
         self.used = used
-        self.ys = np.array(down.tile_starts(self.side), np.intp)
+        self.ys = np.array(down.tile_starts(tall(self.side, self.flat)), np.intp)
         self.xs = np.array(across.tile_starts(self.side), np.intp)
         self.tiles_across, self.bfloat16 = len(self.xs), bfloat16
         self.tiles = len(self.ys) * self.tiles_across
@@ -46,49 +52,52 @@ cdef class Tiled(Op):
                                Planes planes, bint paired) noexcept nogil:
         """Bᵀ d B"""
         cdef const Index* origin = &self.origins[piece, 0]
-        if self.patch == 6:
-            transform_tiles(self, origin, 6, 6, job, tiles, channels, planes, False)
+        if self.flat:
+            transform_tiles(self, origin, 6, 6, True, job, tiles, channels, planes, False)
+        elif self.patch == 6:
+            transform_tiles(self, origin, 6, 6, False, job, tiles, channels, planes, False)
         elif paired:
-            transform_tiles(self, origin, 4, 4, job, tiles, channels, planes, True)
+            transform_tiles(self, origin, 4, 4, False, job, tiles, channels, planes, True)
         else:
-            transform_tiles(self, origin, 4, 4, job, tiles, channels, planes, False)
+            transform_tiles(self, origin, 4, 4, False, job, tiles, channels, planes, False)
 
     cdef void transform_target(self, const Job* job, Span tiles, Span channels,
                                Planes planes) noexcept nogil:
         """A dy Aᵀ"""
-        if self.patch == 4:
-            transform_tiles(self, NULL, 2, 4, job, tiles, channels, planes, False)
+        if self.flat:
+            transform_tiles(self, NULL, 4, 6, True, job, tiles, channels, planes, False)
+        elif self.patch == 4:
+            transform_tiles(self, NULL, 2, 4, False, job, tiles, channels, planes, False)
         else:
-            transform_tiles(self, NULL, 4, 6, job, tiles, channels, planes, False)
+            transform_tiles(self, NULL, 4, 6, False, job, tiles, channels, planes, False)
 
 
-cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int patch, const Job* job,
-                                 Span tiles, Span channels, Planes planes,
+cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int patch, bint flat,
+                                 const Job* job, Span tiles, Span channels, Planes planes,
                                  bint paired) noexcept nogil:
     """The target's tiles or, if `size` is that of a patch, the source's patches from `origin`."""
     cdef const real* rows[6]
     cdef Place place = place_of(op, tiles.start)
-    cdef const real* image = at(op.target, job)
-    cdef Index height = op.target.height, width = op.target.width, pitch = op.target.pitch
+    cdef const real* first = at(op.target, job)
+    cdef Image image = image_of(op, op.target)
     cdef Index top = 0, left = 0, down = 1, across = 1, remaining = tiles.stop - tiles.start
-    cdef Index run, x, y, v
+    cdef Index sample_step = op.target.size, run, x, y, v
     cdef int i
     if size == patch:
-        image, top, left = at(op.source, job), origin[0], origin[1]
-        height, width, pitch = op.source.height, op.source.width, op.source.pitch
-        down, across = op.down.step, op.across.step
+        first, image, sample_step = at(op.source, job), image_of(op, op.source), op.source.size
+        top, left, down, across = origin[0], origin[1], op.down.step, op.across.step
     while remaining:
         x = op.xs[place.column]
         run = min(remaining, <Index>RUN, ceil_div(reached(&op.across, x), patch - 2))
-        for i in range(size):
+        for i in range(tall(size, flat)):
             y, rows[i] = top + (op.ys[place.row] + i * op.down.spread) * down, &op.zeros[0]
-            if 0 <= y < height:
-                rows[i] = image + (place.sample * height + y) * width * pitch + channels.start
+            if 0 <= y < image.height:
+                rows[i] = first + place.sample * sample_step + y * image.line + channels.start
         for v in range((channels.stop - channels.start) // LANES):
-            transform(rows, left + x * across, op.across.spread * across, width, pitch, size, patch,
-                      run, planes.data + (v * LANES >> paired), planes.tile_step, planes.plane,
-                      paired)
-            for i in range(size):
+            transform(rows, left + x * across, op.across.spread * across, image.width, image.pitch,
+                      size, patch, flat, run, planes.data + (v * LANES >> paired), planes.tile_step,
+                      planes.plane, paired)
+            for i in range(tall(size, flat)):
                 rows[i] += LANES
         planes.data += run * planes.tile_step
         remaining -= run
@@ -98,31 +107,32 @@ cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int pa
 cdef class WinogradWeights(PackWeights):
     """G g Gᵀ, as [panel][piece][point][channel][column]. `bfloat16` needs even channels.
 
-    Each piece has nine of the taps, of which -1 stands for a zero.
+    Each piece has nine of the taps, or three if it is `flat`, of which -1 stands for a zero.
     """
 
-    cdef int patch
+    cdef int patch, piece_taps
+    cdef bint flat
 
-    def __init__(self, int patch, *arguments):
-        self.patch = patch
+    def __init__(self, int patch, bint flat, *arguments):
+        self.patch, self.flat, self.piece_taps = patch, flat, 3 * tall(3, flat)
         super().__init__(*arguments)
 
     cdef void measure(self):
         cdef Index step = panel_step(self.columns)
         self.band = min(self.rows, <Index>BAND) if self.on_demand else self.rows
-        self.bands = self.taps.shape[0] // 9 * ceil_div(self.rows, self.band)
-        self.band_size = self.patch * self.patch * plane_size(self.band * step)
+        self.bands = self.taps.shape[0] // self.piece_taps * ceil_div(self.rows, self.band)
+        self.band_size = tall(self.patch, self.flat) * self.patch * plane_size(self.band * step)
         self.room = 9 * plane_size((BAND * step) << self.bfloat16)
 
     cdef void pack(self, Index panel, Index band, real* target, real* room) noexcept nogil:
         cdef Index step = panel_step(self.columns), each = ceil_div(self.rows, self.band)
-        cdef Index first = band // each * 9, row = band % each * self.band, rows, tap
+        cdef Index first = band // each * self.piece_taps, row = band % each * self.band, rows, tap
         cdef Index stop = min(row + self.band, self.rows), tap_step = self.room // 9
         cdef Span channels
         while row < stop:
             rows = min(stop - row, <Index>BAND)
             channels = Span(row << self.bfloat16, (row + rows) << self.bfloat16)
-            for tap in range(9):
+            for tap in range(self.piece_taps):
                 if self.taps[first + tap] < 0:
                     memset(room + tap * tap_step, 0,
                            ((rows * step) << self.bfloat16) * sizeof(real))
@@ -140,20 +150,22 @@ cdef class WinogradWeights(PackWeights):
                 taps = room + (k << self.bfloat16) * step + v * LANES
                 if self.bfloat16:
                     transform_pairs(taps, tap_step, step, target, plane)
+                elif self.flat:
+                    transform_kernel(taps, tap_step, 6, True, target, plane)
                 elif self.patch == 4:
-                    transform_kernel(taps, tap_step, 4, target, plane)
+                    transform_kernel(taps, tap_step, 4, False, target, plane)
                 else:
-                    transform_kernel(taps, tap_step, 6, target, plane)
+                    transform_kernel(taps, tap_step, 6, False, target, plane)
                 target += LANES
 
 
-cdef inline void transform_kernel(const real* taps, Index tap_step, int patch, real* planes,
-                                  Index plane) noexcept nogil:
+cdef inline void transform_kernel(const real* taps, Index tap_step, int patch, bint flat,
+                                  real* planes, Index plane) noexcept nogil:
     cdef const real* rows[3]
     cdef int i
     for i in range(3):
         rows[i] = taps + 3 * i * tap_step
-    transform(rows, 0, 1, 3, tap_step, 3, patch, 1, planes, 0, plane, False)
+    transform(rows, 0, 1, 3, tap_step, 3, patch, flat, 1, planes, 0, plane, False)
 
 
 cdef inline void transform_pairs(const real* taps, Index tap_step, Index channel_step,
@@ -161,6 +173,6 @@ cdef inline void transform_pairs(const real* taps, Index tap_step, Index channel
     cdef real points[2][16 * LANES]
     cdef int i
     for i in range(2):
-        transform_kernel(taps + i * channel_step, tap_step, 4, points[i], LANES)
+        transform_kernel(taps + i * channel_step, tap_step, 4, False, points[i], LANES)
     for i in range(16):
         store(planes + i * plane, pair_up(load(points[0] + i * LANES), load(points[1] + i * LANES)))

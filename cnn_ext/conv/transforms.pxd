@@ -7,6 +7,9 @@
 # is a matrix product. dx is the forward pass again, with the weights mirrored and transposed.
 # The polynomials are evaluated at 0, ±a, ±b and infinity, with a = 1/√2 and b = √2, or at 0, ±1 and
 # infinity. These points keep every coefficient near 1, and so the rounding error small.
+#
+# A kernel of one row has `flat` tiles, 1×4 from 1×6, and so half of the multiplications. Only the
+# matrices on the right then apply.
 
 from libc.math cimport M_SQRT1_2, M_SQRT2
 
@@ -88,7 +91,9 @@ cdef inline vec weighted(vec value, int divisor, int size) noexcept nogil:
 cdef inline void to_points(const vec* c, vec* out, int size, int patch) noexcept nogil:
     """Bᵀ for a line of a patch, A for one of a tile of dy, and G for one of a kernel."""
     cdef vec even, odd
-    if patch == 6 and size == 6:
+    if patch == 1:
+        out[0] = c[0]
+    elif patch == 6 and size == 6:
         input_line(c, out, 1)
     elif patch == 6:
         evaluate_line(c, out, 1, size)
@@ -103,7 +108,9 @@ cdef inline void to_points(const vec* c, vec* out, int size, int patch) noexcept
 
 cdef inline void from_points(const vec* m, vec* out, int step, int size, int patch) noexcept nogil:
     """Aᵀ for a line of a tile, and Gᵀ for one of a kernel."""
-    if patch == 6:
+    if patch == 1:
+        out[0] = m[0]
+    elif patch == 6:
         combine_line(m, out, step, size)
     elif size == 2:
         out[0], out[step] = m[0] + (m[1] + m[2]), (m[1] - m[2]) + m[3]
@@ -112,8 +119,12 @@ cdef inline void from_points(const vec* m, vec* out, int step, int size, int pat
         out[2 * step] = vfma(splat(0.5), m[1] + m[2], m[3])
 
 
+cdef inline int tall(int side, bint flat) noexcept nogil:
+    return 1 if flat else side
+
+
 cdef inline void transform(const real** rows, Index left, Index dilation, Index width, Index pitch,
-                           int size, int patch, Index tiles, real* planes,
+                           int size, int patch, bint flat, Index tiles, real* planes,
                            Index tile_step, Index plane, bint paired) noexcept nogil:
     """One vector of channels, for up to RUN tiles in a row, into a plane for each point.
 
@@ -126,20 +137,20 @@ cdef inline void transform(const real** rows, Index left, Index dilation, Index 
     cdef vec points[6]
     cdef Index column, tile
     cdef real* target
-    cdef int side = patch - 2, i, j
+    cdef int side = patch - 2, height = tall(patch, flat), i, j
     for column in range((tiles - 1) * side + size):
         if 0 <= left + column * dilation < width:
-            for i in range(size):
+            for i in range(tall(size, flat)):
                 line[i] = load(rows[i] + (left + column * dilation) * pitch)
-            to_points(line, half + patch * column, size, patch)
+            to_points(line, half + height * column, size, height)
         else:
-            for i in range(patch):
-                store(opaque(<real*>&half[patch * column + i]), splat(0))
+            for i in range(height):
+                store(opaque(<real*>&half[height * column + i]), splat(0))
     for tile in range(tiles):
         target = planes + tile * tile_step
-        for i in range(patch):
+        for i in range(height):
             for j in range(size):
-                line[j] = half[patch * (tile * side + j) + i]
+                line[j] = half[height * (tile * side + j) + i]
             to_points(line, points, size, patch)
             for j in range(patch):
                 if paired:
@@ -149,29 +160,29 @@ cdef inline void transform(const real** rows, Index left, Index dilation, Index 
                 target = opaque(target + plane)
 
 
-cdef inline void restore_rows(const real* planes, Index plane, int size, int patch,
+cdef inline void restore_rows(const real* planes, Index plane, int size, int patch, bint flat,
                               vec* half) noexcept nogil:
     """The first half of turning one vector of each plane into size × size vectors."""
     cdef vec line[6]
-    cdef int i, j
-    if patch == 6:
+    cdef int height = tall(patch, flat), i, j
+    if height == 6:
         half = <vec*>opaque(<real*>half)  # they do not fit the registers, and spills cost more
-    for i in range(patch):
+    for i in range(height):
         for j in range(patch):
             line[j] = load(planes)
             planes = opaque(planes + plane)
-        from_points(line, half + i, patch, size, patch)
-        if patch == 6:
+        from_points(line, half + i, height, size, patch)
+        if height == 6:
             fence()
 
 
-cdef inline void restore_column(const vec* half, int column, int size, int patch,
+cdef inline void restore_column(const vec* half, int column, int size, int height,
                                 vec* out) noexcept nogil:
-    """The second half, for one column of the result."""
-    from_points(half + patch * column, out, 1, size, patch)
+    """The second half, for one column of the result. `height` is that of a patch."""
+    from_points(half + height * column, out, 1, size, height)
 
 
-cdef inline vec rounding_noise(const real* planes, Index plane) noexcept nogil:
+cdef inline vec rounding_noise(const real* planes, Index plane, bint flat) noexcept nogil:
     """Below this, a tile's outputs are taken to be zero. A 4×4 patch needs no such care.
 
     A blank patch beside a bright one must give exactly 0, as it does directly, or the ReLU after
@@ -179,7 +190,9 @@ cdef inline vec rounding_noise(const real* planes, Index plane) noexcept nogil:
     """
     cdef vec largest = splat(0)
     cdef int i
-    for i in range(2):  # between them, these points see every pixel but the four corners
+    for i in range(1, 5 if flat else 1):
+        largest = vmax(largest, magnitude(load(planes + i * plane)))
+    for i in range(0 if flat else 2):  # between them, these see every pixel but the four corners
         largest = vmax(largest, magnitude(load(planes + (7 + i) * plane)))
         largest = vmax(largest, magnitude(load(planes + (13 + i) * plane)))
         largest = vmax(largest, magnitude(load(planes + (1 + 30 * i) * plane)))

@@ -5,8 +5,10 @@ from libc.string cimport memset
 
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport affordable_sums
-from cnn_ext.conv.tiling cimport Place, Planes, Tiled, move_on, place_of, plane_size, reached
-from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise
+from cnn_ext.conv.tiling cimport (
+    Image, Place, Planes, Tiled, image_of, move_on, place_of, plane_size, reached,
+)
+from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise, tall
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
@@ -50,9 +52,9 @@ cdef class WinogradCorrelate(Tiled):
     cdef Epilogue epilogue
     cdef bint bare  # the sums are stored as they are, as for dx
 
-    def __init__(self, Tensor source, Tensor target, down, across, int patch, PackWeights weights,
-                 Epilogue epilogue or None, allocate):
-        super().__init__(source, target, down, across, patch, weights.bfloat16, allocate)
+    def __init__(self, Tensor source, Tensor target, down, across, int patch, only_axis,
+                 PackWeights weights, Epilogue epilogue or None, allocate):
+        super().__init__(source, target, down, across, patch, only_axis, weights.bfloat16, allocate)
         self.weights, self.epilogue, self.bare = weights, epilogue or Epilogue(), epilogue is None
         self.tensors += self.epilogue.tensors
         self.inputs = min(whole_vectors(weights.band << self.bfloat16), source.pitch)
@@ -97,10 +99,12 @@ cdef class WinogradCorrelate(Tiled):
                 some = self.weights.next_columns(some, columns)
                 for band in range(self.weights.bands):
                     self.add_band(job, band, tiles, some, some.start == columns.start)
-                if self.patch == 4:
-                    restore_tiles(self, 2, 4, job, tiles, some, products - some.start)
+                if self.flat:
+                    restore_tiles(self, 4, 6, True, job, tiles, some, products - some.start)
+                elif self.patch == 4:
+                    restore_tiles(self, 2, 4, False, job, tiles, some, products - some.start)
                 else:
-                    restore_tiles(self, 4, 6, job, tiles, some, products - some.start)
+                    restore_tiles(self, 4, 6, False, job, tiles, some, products - some.start)
 
     cdef void add_band(self, const Job* job, Index band, Span tiles, Span columns,
                        bint transform) noexcept nogil:
@@ -138,33 +142,34 @@ cdef class WinogradCorrelate(Tiled):
                 memset(p.c, 0, p.rows * self.target_step * sizeof(real))
 
 
-cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const Job* job,
+cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint flat, const Job* job,
                                Span tiles, Span columns, const real* products) noexcept nogil:
     cdef Place place = place_of(op, tiles.start)
-    cdef Index pitch = op.target.pitch, plane = op.target_plane, width = op.target.width, _, v, y, x
-    cdef bint pooled = op.epilogue.pooled
+    cdef Image image = image_of(op, op.target)
+    cdef Index plane = op.target_plane, _, v, y, x
+    cdef bint pooled = op.epilogue.pooled and not flat
     cdef vec half[4 * 6]
     cdef real* corner
     cdef Tile t
-    t.pitch = op.across.spread * op.across.stride * pitch
-    t.line = op.down.spread * op.down.stride * width * pitch
+    t.pitch = op.across.spread * op.across.stride * image.pitch
+    t.line = op.down.spread * op.down.stride * image.line
     for _ in range(tiles.start, tiles.stop):
         y, x = op.ys[place.row], op.xs[place.column]
         t.rows, t.columns = reached(&op.down, y) >> pooled, reached(&op.across, x) >> pooled
         y, x = op.down.first + y * op.down.stride, op.across.first + x * op.across.stride
         corner = (at(op.target, job) + place.sample * op.target.size
-                  + ((y >> pooled) * width + (x >> pooled)) * pitch)
+                  + (y >> pooled) * image.line + (x >> pooled) * image.pitch)
         t.finish = finish_at(op.epilogue, op.target, corner + columns.start, 0, job)
         for v in range(columns.start // LANES, columns.stop // LANES):
             t.corner = corner + v * LANES
-            restore_rows(products + v * LANES, plane, side, patch, half)
+            restore_rows(products + v * LANES, plane, side, patch, flat, half)
             if op.bare:
-                store_tile(&t, half, side, patch, True)
+                store_tile(&t, half, side, patch, flat, True)
                 continue
             t.bias = load(t.finish.bias + v * LANES) if t.finish.bias else splat(0)
-            t.noise = rounding_noise(products + v * LANES, plane) if patch == 6 else splat(0)
+            t.noise = rounding_noise(products + v * LANES, plane, flat) if patch == 6 else splat(0)
             if not pooled:
-                store_tile(&t, half, side, patch, False)
+                store_tile(&t, half, side, patch, flat, False)
             elif op.epilogue.argmax is None:
                 pool_tile(&t, half, side, patch, NULL, False)
             else:
@@ -172,7 +177,7 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, const 
                           beside(op.epilogue.argmax, op.target, t.corner, job), True)
             if t.finish.addend:
                 t.finish.addend += LANES
-        for y in range(min(t.rows, <Index>side) if op.epilogue.late else 0):
+        for y in range(min(t.rows, <Index>tall(side, flat)) if op.epilogue.late else 0):
             op.epilogue.run_late(corner + y * t.line, min(t.columns, <Index>side), t.pitch, columns)
         products += op.target_step
         move_on(op, &place, 1)
@@ -182,7 +187,7 @@ cdef inline vec above(vec noise, vec y) noexcept nogil:
     return vselect(less(magnitude(y), noise), splat(0), y)
 
 
-cdef inline void store_tile(const Tile* t, const vec* half, int side, int patch,
+cdef inline void store_tile(const Tile* t, const vec* half, int side, int patch, bint flat,
                             bint bare) noexcept nogil:
     cdef vec y[4]
     cdef Index offset
@@ -190,8 +195,8 @@ cdef inline void store_tile(const Tile* t, const vec* half, int side, int patch,
     for column in range(side):
         if column == t.columns:
             return
-        restore_column(half, column, side, patch, y)
-        for i in range(side):
+        restore_column(half, column, side, tall(patch, flat), y)
+        for i in range(tall(side, flat)):
             if i == 0 or i < t.rows:
                 offset = column * t.pitch + i * t.line
                 if not bare:
@@ -237,12 +242,12 @@ cdef class WinogradWeightGradient(Tiled):
     cdef Index inputs, outputs  # channels of one band
     cdef Index block, source_plane, target_plane, product_plane, band_step
 
-    def __init__(self, Tensor x, Tensor dy, down, across, int patch, const Index[::1] taps,
-                 bint bfloat16, allocate):
-        super().__init__(x, dy, down, across, patch, bfloat16, allocate)
+    def __init__(self, Tensor x, Tensor dy, down, across, int patch, only_axis,
+                 const Index[::1] taps, bint bfloat16, allocate):
+        super().__init__(x, dy, down, across, patch, only_axis, bfloat16, allocate)
         self.taps = taps  # as WinogradWeights takes them
         self.inputs, self.outputs = min(x.pitch, 32), min(dy.pitch, 64)
-        self.block = min(GRADIENT_POINTS // self.points << bfloat16, x.count * self.tiles)
+        self.block = min(GRADIENT_POINTS // max(self.points, 16) << bfloat16, x.count * self.tiles)
         self.source_plane = plane_size(self.block * self.inputs)
         self.target_plane = plane_size(packed_size(self.block, self.outputs))
         self.product_plane = plane_size(self.inputs * self.outputs)
@@ -308,10 +313,13 @@ cdef class WinogradWeightGradient(Tiled):
                         pair_halves(<real*>p.a, x.tile_step, p.depth, count)
                     p.wanted = Range(p.a + x.plane, x.plane if j > across.start else 0)
                     multiply(&p)
-                if self.patch == 4:
-                    restore_weights(self, 4, job, piece, inputs.start, p.rows, outputs, fresh)
+                inputs.stop = inputs.start + p.rows
+                if self.flat:
+                    restore_weights(self, 6, True, job, piece, inputs, outputs, fresh)
+                elif self.patch == 4:
+                    restore_weights(self, 4, False, job, piece, inputs, outputs, fresh)
                 else:
-                    restore_weights(self, 6, job, piece, inputs.start, p.rows, outputs, fresh)
+                    restore_weights(self, 6, False, job, piece, inputs, outputs, fresh)
 
     cdef void fill_panels(self, const Job* job, Span tiles, Span outputs, Planes dy) noexcept nogil:
         """Transforms a band of dy into panels of B."""
@@ -327,24 +335,26 @@ cdef inline void pair_halves(real* tiles, Index step, Index half, Index count) n
     pair_rows(tiles, tiles + half * step, tiles, half * step, (count - half) * step)
 
 
-cdef inline void restore_weights(WinogradWeightGradient op, int patch, const Job* job, Index piece,
-                                 Index first, Index rows, Span outputs, bint fresh) noexcept nogil:
+cdef inline void restore_weights(WinogradWeightGradient op, int patch, bint flat, const Job* job,
+                                 Index piece, Span inputs, Span outputs,
+                                 bint fresh) noexcept nogil:
     """The points that were not worked out only reach taps that the kernel does not have."""
     cdef const real* products = at(op.scratch, job)
-    cdef const Index* taps = &op.taps[9 * piece]
+    cdef const Index* taps = &op.taps[3 * tall(3, flat) * piece]
     cdef Index pitch = op.sums.pitch, tap_step = op.source.channels * pitch, row, v
     cdef real* sums
     cdef real* tap
     cdef vec half[3 * 6]
     cdef vec dg[3]
     cdef int i, j
-    for row in range(rows):
+    for row in range(inputs.stop - inputs.start):
         for v in range((outputs.stop - outputs.start) // LANES):
-            restore_rows(products + row * op.outputs + v * LANES, op.product_plane, 3, patch, half)
-            sums = sums_at(op.sums, job) + (first + row) * pitch + outputs.start + v * LANES
+            restore_rows(products + row * op.outputs + v * LANES, op.product_plane, 3, patch, flat,
+                         half)
+            sums = sums_at(op.sums, job) + (inputs.start + row) * pitch + outputs.start + v * LANES
             for j in range(3):
-                restore_column(half, j, 3, patch, dg)
-                for i in range(3):
+                restore_column(half, j, 3, tall(patch, flat), dg)
+                for i in range(tall(3, flat)):
                     if taps[3 * i + j] >= 0:
                         tap = sums + taps[3 * i + j] * tap_step
                         claim(tap + 2 * pitch)

@@ -16,7 +16,8 @@ def winograd():
 
 def winograd_errors(shape, outputs, kernel, spread):
     """The largest error of each result, as a share of its largest value."""
-    layer, x, dy = make_case(cnn.Conv2d(shape[1], outputs, kernel, padding="same"), shape)
+    kind = cnn.Conv2d if len(shape) == 4 else cnn.Conv1d
+    layer, x, dy = make_case(kind(shape[1], outputs, kernel, padding="same"), shape)
     x, dy = spread(x), spread(dy)
     y, backward = reference.run(layer, x)
     dx, grads = backward(dy.astype(np.float64))
@@ -30,6 +31,8 @@ WINOGRAD_SIZES = [
     ((4, 512, 8, 8), 256, 3),
     ((8, 32, 16, 15), 64, 5),
     ((4, 16, 16, 15), 48, 7),
+    ((4, 64, 301), 72, 3),
+    ((2, 32, 1000), 48, 15),
 ]
 SPREADS = {
     "normal": lambda a: a,
@@ -74,6 +77,13 @@ def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient(kernel_set, kernel,
         assert not layer.forward(x)[..., 7:, :].any()
     dx = layer.backward(dy)
     assert np.abs(dx[..., 6 + kernel :, :]).max() < 1e-4 * np.abs(dx).max()
+
+
+@pytest.mark.usefixtures("winograd")
+def test_a_blank_stretch_of_a_signal_gives_exactly_zero(kernel_set):
+    layer, x, _ = make_case(cnn.Conv1d(32, 32, 5, bias=False), (4, 32, 40))
+    x[..., 9:] = 0
+    assert not layer(x)[..., 9:].any()
 
 
 @pytest.mark.kernels

@@ -37,6 +37,7 @@ def convolutions(draw, method):
     sizes = st.sampled_from([16, 1, 3, 4, 8, 10, 24, 33, 70])
     inputs, outputs, groups = draw(sizes), draw(sizes), draw(st.sampled_from([1, 1, 1, 2, 3]))
     kernel, stride, dilation = two(draw, 1, 4), two(draw, 1, 3), two(draw, 1, 2)
+    padding = two(draw, 0, 3)
     if method == "depthwise":
         inputs = outputs = draw(st.sampled_from([1, 1, 1, 2, 4, 8]))
         groups = draw(st.sampled_from([2, 5, 16, 19]))
@@ -64,7 +65,12 @@ def convolutions(draw, method):
         dilation = two(draw, 1, 5) if spaced == "dilation" else 1
         kernel = tuple(step + draw(st.sampled_from([2, 1, 2, 3, 4, 6])) for step in stride)
         groups = 1
-    arguments = inputs * groups, outputs * groups, kernel, stride, two(draw, 0, 3)
+        if method.endswith("6") and (idle := draw(st.sampled_from([None, 0, 1]))) is not None:
+            kernel, stride = (
+                (1, size[1]) if idle == 0 else (size[0], 1) for size in (kernel, stride)
+            )
+            padding = (0, padding[1]) if idle == 0 else (padding[0], 0)
+    arguments = inputs * groups, outputs * groups, kernel, stride, padding
     options = {"dilation": dilation, "groups": groups, "bias": draw(st.booleans())}
     kind = draw(st.sampled_from([cnn.Conv2d, cnn.Conv2d, cnn.ConvTranspose2d]))
     return kind(*arguments, **options), (inputs * groups, *two(draw, 1, 19))
@@ -130,6 +136,23 @@ def test_epilogues(kernel_set, text, method, kind):
     model.norm.frozen = True
     with forcing(method), split("shared out", 3):
         assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kernel", [(1, 5), (5, 1)])
+@pytest.mark.parametrize(("channels", "shape"), [(20, (3, 9, 14)), (130, (1, 6, 7))])
+def test_winograd_along_one_axis(kernel_set, kernel, channels, shape):
+    """The wide one packs its weights on demand."""
+    module = porting.expression(
+        "F.elu(x + self.norm(self.conv(x)))",
+        conv=f"nn.Conv2d({channels}, {channels}, {kernel}, padding='same')",
+        norm=f"nn.BatchNorm2d({channels})",
+    )
+    model, x, dy = make_case(module, (shape[0], channels, *shape[1:]))
+    model.norm.frozen = True
+    with forcing("Winograd 6×6"), split("shared out", 3):
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
+        assert "dweight (Winograd 6×6)" in methods_used(model, x)
 
 
 @pytest.mark.kernels

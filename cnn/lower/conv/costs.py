@@ -106,13 +106,16 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
 def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
     source, target = p.sides
     vectors, parts, packed, blocks = target.pitch / cpu.lanes, [], 0.0, 1.0
+    sides = [patch if p.conv.only_axis in (None, axis) else 1 for axis in (0, 1)]
+    area = math.prod(sides)
     for walks in p.walks():
-        tiles = math.prod(len(walk.tile_starts(patch - 2)) for walk in walks)
+        both = list(zip(walks, sides, strict=True))
+        tiles = math.prod(len(walk.tile_starts(max(side - 2, 1))) for walk, side in both)
         pieces = math.prod(len(walk.pieces()) for walk in walks)
-        points = math.prod(sum(one.points(patch) for one in walk.pieces()) for walk in walks)
+        points = math.prod(sum(one.points(side) for one in walk.pieces()) for walk, side in both)
         depth = pieces * source.channels
-        inputs = tiles * patch**2 * pieces * source.pitch / cpu.lanes
-        outputs = tiles * patch**2 * vectors
+        inputs = tiles * area * pieces * source.pitch / cpu.lanes
+        outputs = tiles * area * vectors
         work = _product(cpu, tiles * points, source.channels, target.pitch, bfloat16)
         work["FMA of a point"] = tiles * points * source.channels * vectors / (1 + bfloat16)
         if p.direction == "dweight":
@@ -120,7 +123,7 @@ def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
             work["tile result"] = outputs * depth / 48
         work |= {f"{patch}×{patch} input point": inputs, f"{patch}×{patch} output point": outputs}
         parts.append(work)
-        packed += patch**2 * depth * vectors / (1 + bfloat16)
+        packed += area * depth * vectors / (1 + bfloat16)
         blocks = max(blocks, tiles * source.count / cpu.block_tiles)
     sums = (p.direction == "dweight") * p.conv.weight.size / cpu.lanes
     weights = _weights(p, cpu, packed, sums, blocks)

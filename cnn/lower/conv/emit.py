@@ -37,7 +37,7 @@ def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
 def winograd(plan: Plan, p: Pass, what: str, patch: int, bfloat16: bool = False) -> None:
     kernels, zeros = plan.kernels, plan.zeros
     for walks in p.walks():
-        taps, given = _taps_of_pieces(p, *walks), (*p.dense, *walks, patch)
+        taps, given = _taps_of_pieces(p, *walks), (*p.dense, *walks, patch, p.conv.only_axis)
         if p.direction == "dweight":
             _add_sums(plan, p, kernels.WinogradWeightGradient(*given, taps, bfloat16, zeros), what)
             continue
@@ -143,13 +143,14 @@ def _taps(p: Pass, down: Walk, across: Walk) -> Array:
 
 
 def _taps_of_pieces(p: Pass, down: Walk, across: Walk) -> Array:
-    """Nine for each piece of the kernel, with -1 where it has fewer."""
+    """Nine for each piece of the kernel, or three along its only axis; -1 where it has fewer."""
     pieces = list(itertools.product(down.pieces(), across.pieces()))
     taps = np.full((len(pieces), 3, 3), -1, np.intp)
     for nine, (rows, columns) in zip(taps, pieces, strict=True):
         starts = np.multiply(rows.taps, p.conv.axes[1].kernel)
         nine[: len(rows.taps), : len(columns.taps)] = np.add.outer(starts, columns.taps)
-    return taps.ravel()
+    axis = p.conv.only_axis
+    return (taps if axis is None else taps.take(0, 2 - axis)).ravel()
 
 
 def _flops(p: Pass, down: Walk, across: Walk) -> float:
@@ -176,7 +177,8 @@ def _on_demand(plan: Plan, p: Pass, patch: int = 0) -> bool:
     """Whether the batch is one block, so that each packed panel is used once."""
     conv, target = p.conv, p.sides[1]
     side, most = (patch - 2, ONE_BLOCK_TILES) if patch else (1, ONE_BLOCK)
-    few = target.count * math.prod(-(-axis.outputs // side) for axis in conv.axes) <= most
+    tiles = math.prod(a.outputs if a.is_idle else -(-a.outputs // side) for a in conv.axes)
+    few = target.count * tiles <= most
     wide = target.pitch >= 2 * plan.kernels.panel_columns
     return p.training and few and wide and conv.groups == 1 and conv.weight.size > FEW_WEIGHTS
 
@@ -191,18 +193,18 @@ def _pack(
     on_demand: bool = False,
 ) -> Any:
     """The weights as the tile reads them; with a `patch`, after Winograd's transform."""
-    conv, transposed = p.conv, p.direction == "dx"
+    conv, transposed, flat = p.conv, p.direction == "dx", p.conv.only_axis is not None
     scale, allocate = p.scale.values if p.scale else None, None if on_demand else plan.zeros
     given = conv.by_tap, conv.y.channels, conv.groups, taps, transposed, scale, allocate, bfloat16
 
     def make() -> Any:
         kernels = plan.kernels
-        op = kernels.WinogradWeights(patch, *given) if patch else kernels.PackWeights(*given)
+        op = kernels.WinogradWeights(patch, flat, *given) if patch else kernels.PackWeights(*given)
         if not on_demand:
             plan.add_setup(op, "pack", packing=True)
         return op
 
-    key = patch, bfloat16, conv.groups, transposed, taps.tobytes()
+    key = patch, flat, bfloat16, conv.groups, transposed, taps.tobytes()
     return _shared(plan, key, conv.weight, p.scale, make)
 
 

@@ -43,7 +43,7 @@ class Piece(NamedTuple):
 
     def points(self, patch: int) -> int:
         """How many points of Winograd's transform count. The last needs a third tap."""
-        return patch - (len(self.taps) < 3)
+        return max(patch - (len(self.taps) < 3), 1)
 
 
 class Axis(NamedTuple):
@@ -55,6 +55,11 @@ class Axis(NamedTuple):
     stride: int
     dilation: int
     before: int
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether each position reads its own pixel alone."""
+        return self.kernel == self.stride == 1 and self.inputs == self.outputs and not self.before
 
     def forward(self) -> Walk:
         taps = range(self.kernel)

@@ -32,11 +32,12 @@ def _pairs_apply(p: Pass, cpu: Cpu) -> bool:
     return _tile_applies(p, cpu) and (groups == 1 or p.sides[0].channels // groups % 2 == 0)
 
 
-def _winograd_applies(p: Pass, cpu: Cpu, pairs: bool = False) -> bool:
+def _winograd_applies(p: Pass, cpu: Cpu, patch: int, pairs: bool) -> bool:
     """Windows must overlap, and only one of stride and dilation may space them out."""
-    conv, source = p.conv, p.sides[0]
+    conv, source, only = p.conv, p.sides[0], p.conv.only_axis
     whole = source.pitch % cpu.lanes == 0 and not (pairs and source.channels % 2)
-    overlapping = all(a.kernel > a.stride and 1 in (a.stride, a.dilation) for a in conv.axes)
+    axes = conv.axes if only is None or patch < 6 or conv.pool else [conv.axes[only]]
+    overlapping = all(a.kernel > a.stride and 1 in (a.stride, a.dilation) for a in axes)
     dilated = any(axis.dilation > 1 for axis in conv.axes)
     return whole and overlapping and conv.groups == 1 and not (conv.pool and dilated)
 
@@ -91,7 +92,7 @@ def _grey_argmax_applies(p: Pass, cpu: Cpu) -> bool:
 
 def _winograd(patch: int, bfloat16: bool = False) -> Method:
     return Method(
-        partial(_winograd_applies, pairs=bfloat16),
+        partial(_winograd_applies, patch=patch, pairs=bfloat16),
         partial(costs.winograd, patch=patch, bfloat16=bfloat16),
         partial(emit.winograd, patch=patch, bfloat16=bfloat16),
         bfloat16,

@@ -56,6 +56,12 @@ class Convolution:
         return 2 * self.weight.size * math.prod(axis.outputs for axis in self.axes)
 
     @property
+    def only_axis(self) -> int | None:
+        """The one that the kernel lies along, if the other is idle."""
+        idle = [a.is_idle for a in self.axes]
+        return idle.index(False) if sum(idle) == 1 else None
+
+    @property
     def is_plain(self) -> bool:
         return self.groups == 1 and all(axis.stride == axis.dilation == 1 for axis in self.axes)
 
