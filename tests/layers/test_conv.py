@@ -82,8 +82,8 @@ def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient(kernel_set, kernel,
 @pytest.mark.usefixtures("winograd")
 def test_a_blank_stretch_of_a_signal_gives_exactly_zero(kernel_set):
     layer, x, _ = make_case(cnn.Conv1d(32, 32, 5, bias=False), (4, 32, 40))
-    x[..., 9:] = 0
-    assert not layer(x)[..., 9:].any()
+    x[..., 11:] = 0
+    assert not layer(x)[..., 11:].any()
 
 
 @pytest.mark.kernels
@@ -117,6 +117,8 @@ def test_a_special_value_stays_within_its_tiles(kernel_set, value, place, channe
         ((17, 17, 3, 1, 1), (2, 17, 50, 49)),  # Winograd, with many blocks of tiles
         ((70, 150, 3, 1, 1), (1, 70, 44, 45)),  # and many bands of channels for dweight
         ((4, 4, 2, 5, 6), (2, 4, 3, 3)),  # windows of padding alone, and inputs never read
+        ((20, 9, 3, 1, 1), (3, 20, 1, 1)),  # taps that read only padding
+        ((20, 9, 5, 2, 2), (3, 20, 2, 3)),
         ((9, 9, 3, 1, 20, 20, 9), (2, 9, 5, 5)),  # a dilation wider than the image
     ],
 )
@@ -149,3 +151,8 @@ def test_initialisations(init, deviation):
         assert abs(layer.weight.mean()) < 0.03 * deviation
         assert layer.bias.any() == (init == "torch")
     assert cnn.Conv2d(1, 1, 1).init == cnn.Linear(1, 1).init == "he"
+
+
+def test_taps_that_read_only_padding_cost_nothing():
+    model, x = cnn.Sequential(cnn.Conv2d(32, 32, 3, padding=1)), np.ones((1, 32, 1, 1), np.float32)
+    assert sum(row.flops for row in cnn.profile(model, x, seconds=0).rows) == 2 * 32 * 32

@@ -83,12 +83,14 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
     conv, (source, target) = p.conv, p.sides
     inputs, outputs = source.channels // conv.groups, target.channels // conv.groups
     positions, pixels = conv.y.height * conv.y.width, target.height * target.width
+    used = conv.taps
     if p.direction == "dweight":
         product = _product(cpu, conv.groups * conv.taps * inputs, pixels, outputs, bfloat16)
         product["tile result"] *= _ceil(pixels * source.count, 200) / source.count
         paired = (source.size + target.size) / cpu.lanes
     else:
-        taps = conv.taps / math.prod(a.stride for a in conv.axes if p.direction == "dx")
+        used = sum(len(down.taps) * len(across.taps) for down, across in p.needed_walks())
+        taps = used / math.prod(a.stride for a in conv.axes if p.direction == "dx")
         depth = taps * (inputs + inputs % 2 * bfloat16)
         product = _product(cpu, conv.groups * pixels, depth, outputs, bfloat16)
         product["ragged result"] = pixels * (conv.groups > 1 and outputs % cpu.lanes > 0)
@@ -99,7 +101,7 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
         "copied input": padded * source.size / cpu.lanes,
         "paired input": bfloat16 * min(paired, 2 * conv.taps * positions * source.pitch),
     }
-    packed = conv.groups * conv.taps * inputs * _ceil(outputs, cpu.lanes) / (1 + bfloat16)
+    packed = conv.groups * used * inputs * _ceil(outputs, cpu.lanes) / (1 + bfloat16)
     return _total(product, copies, _weights(p, cpu, packed), _unpooling(p, cpu))
 
 

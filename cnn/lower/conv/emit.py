@@ -27,7 +27,7 @@ def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
         sums = kernels.DirectWeightGradient(*p.dense, *_whole_walks(p), groups, bfloat16)
         _add_sums(plan, p, sums, what)
         return
-    for down, across in p.walks():
+    for down, across in p.needed_walks():
         taps = _taps(p, down, across)
         weights = _pack(plan, p, taps, bfloat16=bfloat16, on_demand=_on_demand(plan, p))
         op = kernels.Correlate(*p.dense, down, across, groups, weights, _epilogue(plan, p))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -21,6 +21,13 @@ class Walk:
     def spread(self) -> int:
         """How far apart the positions of a tile lie: as far as the taps do."""
         return self.offsets[1] - self.offsets[0] if len(self.offsets) > 1 else 1
+
+    def within(self, size: int) -> "Walk":
+        """Without the taps that read only padding, as on a small image or with a wide dilation."""
+        last = (self.count - 1) * self.step
+        kept = [i for i, offset in enumerate(self.offsets) if -last <= offset < size]
+        taps, offsets = ([values[i] for i in kept] for values in (self.taps, self.offsets))
+        return replace(self, taps=taps, offsets=offsets)
 
     def tile_starts(self, side: int, spread: int = 0) -> list[int]:
         spread = spread or self.spread

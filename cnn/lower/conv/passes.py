@@ -100,6 +100,10 @@ class Pass:
             return [(down.paired(), across.paired())]
         return [(down.forward(), across.forward())]
 
+    def needed_walks(self) -> list[tuple[Walk, Walk]]:
+        height, width = self.sides[0].height, self.sides[0].width
+        return [(down.within(height), across.within(width)) for down, across in self.walks()]
+
     @property
     def dense(self) -> tuple[Value, Value]:
         """`source` and `target`, with a pool's gradient spread over the whole image."""
