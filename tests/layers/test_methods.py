@@ -139,6 +139,21 @@ def test_epilogues(kernel_set, text, method, kind):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("dilation", [(5, 7), (6, 1), (1, 8), (30, 6)])
+@pytest.mark.parametrize("kind", ["Conv2d", "ConvTranspose2d"])
+def test_a_wide_dilation_is_cut_into_parts_that_read_no_padding(kernel_set, kind, dilation):
+    conv = f"nn.{kind}(20, 20, 3, padding={dilation}, dilation={dilation})"
+    model, x, dy = make_case(
+        porting.expression("F.elu(x + self.conv(x))", conv=conv), (5, 20, 7, 9)
+    )
+    for how in ("as shipped", "shared out"):
+        with forcing("direct"), split(how, 3):
+            assert_all_close(passes(model, x, dy), reference.passes(model, x, dy))
+            rows = cnn.profile(model, x, seconds=0).rows
+    assert sum(row.flops for row in rows) < 0.6 * 2 * x.size * 20 * 9
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("kernel", [(1, 5), (5, 1)])
 @pytest.mark.parametrize(("channels", "shape"), [(20, (3, 9, 14)), (130, (1, 6, 7))])
 def test_winograd_along_one_axis(kernel_set, kernel, channels, shape):

@@ -89,8 +89,9 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
         product["tile result"] *= _ceil(pixels * source.count, 200) / source.count
         paired = (source.size + target.size) / cpu.lanes
     else:
-        used = sum(len(down.taps) * len(across.taps) for down, across in p.needed_walks())
-        taps = used / math.prod(a.stride for a in conv.axes if p.direction == "dx")
+        walks = [(len(a.taps) * len(b.taps), a.count * b.count) for a, b in p.needed_walks()]
+        used = sum(taps for taps, _ in walks)
+        taps = sum(map(math.prod, walks)) / sum(count for _, count in walks)
         depth = taps * (inputs + inputs % 2 * bfloat16)
         product = _product(cpu, conv.groups * pixels, depth, outputs, bfloat16)
         product["ragged result"] = pixels * (conv.groups > 1 and outputs % cpu.lanes > 0)

@@ -154,7 +154,9 @@ def _taps_of_pieces(p: Pass, down: Walk, across: Walk) -> Array:
 
 
 def _flops(p: Pass, down: Walk, across: Walk) -> float:
-    return p.conv.flops * len(down.taps) * len(across.taps) / p.conv.taps
+    dilated = any(axis.dilation > 1 for axis in p.conv.axes)
+    share = down.count * across.count / (p.conv.y.height * p.conv.y.width) if dilated else 1
+    return p.conv.flops * len(down.taps) * len(across.taps) / p.conv.taps * min(share, 1)
 
 
 def _epilogue(plan: Plan, p: Pass) -> Any:

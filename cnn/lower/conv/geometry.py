@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
+
+SPLIT_BELOW = 0.7  # of a walk's reads are on the image; each run needs its weights packed
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,24 @@ class Walk:
         """How far apart the positions of a tile lie: as far as the taps do."""
         return self.offsets[1] - self.offsets[0] if len(self.offsets) > 1 else 1
 
-    def within(self, size: int) -> "Walk":
-        """Without the taps that read only padding, as on a small image or with a wide dilation."""
-        last = (self.count - 1) * self.step
-        kept = [i for i, offset in enumerate(self.offsets) if -last <= offset < size]
-        taps, offsets = ([values[i] for i in kept] for values in (self.taps, self.offsets))
-        return replace(self, taps=taps, offsets=offsets)
+    def within(self, size: int, may_split: bool) -> list["Walk"]:
+        """Without the taps that read only padding, as on a small image.
+
+        If a wide dilation leaves many such reads, it becomes runs of positions that have none.
+        """
+        offsets, step, count = self.offsets, self.step, self.count
+        spans = [[min(max(-((o - edge) // step), 0), count) for edge in (0, size)] for o in offsets]
+        needed = sum(stop - start for start, stop in spans)
+        splits = may_split and self.spread > 1 and needed < SPLIT_BELOW * count * len(offsets)
+        edges = sorted({0, count, *(chain(*spans) if splits else ())})
+        runs = []
+        for start, stop in pairwise(edges):
+            met = [i for i, (low, high) in enumerate(spans) if max(low, start) < min(high, stop)]
+            kept = range(met[0], met[-1] + 1) if met else ()
+            taps, moved = [self.taps[i] for i in kept], [offsets[i] + start * step for i in kept]
+            first = self.first + start * self.stride
+            runs.append(Walk(stop - start, step, taps, moved, first, self.stride))
+        return runs
 
     def tile_starts(self, side: int, spread: int = 0) -> list[int]:
         spread = spread or self.spread

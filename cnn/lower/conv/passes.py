@@ -101,8 +101,14 @@ class Pass:
         return [(down.forward(), across.forward())]
 
     def needed_walks(self) -> list[tuple[Walk, Walk]]:
-        height, width = self.sides[0].height, self.sides[0].width
-        return [(down.within(height), across.within(width)) for down, across in self.walks()]
+        source, may_split = self.sides[0], not self.conv.pool and self.conv.taps <= 9
+        return [
+            both
+            for down, across in self.walks()
+            for both in itertools.product(
+                down.within(source.height, may_split), across.within(source.width, may_split)
+            )
+        ]
 
     @property
     def dense(self) -> tuple[Value, Value]:
