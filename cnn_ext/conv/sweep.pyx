@@ -27,8 +27,9 @@ cdef bint overhangs(const Axis* axis, Index size):
     return axis.low < 0 or axis.low + extent(axis, axis.count) > size
 
 
-cdef bint is_pointwise(walk, Index size):
-    return (walk.count, walk.step, walk.stride, list(walk.offsets)) == (size, 1, 1, [0])
+cdef bint is_pointwise(walk, Index inputs, Index outputs):
+    whole = walk.count == inputs == outputs
+    return whole and (walk.step, walk.stride, list(walk.offsets)) == (1, 1, [0])
 
 
 cdef void skip_unread(Axis* axis):
@@ -70,7 +71,8 @@ cdef class Sweep(Op):
         self.source, self.target, self.tensors = source, target, (source, target)
         self.down, self.across, self.groups = axis_of(down), axis_of(across), groups
         self.height, self.width, self.target_width = source.height, source.width, target.width
-        if not pooled and is_pointwise(down, self.height) and is_pointwise(across, self.width):
+        if (not pooled and is_pointwise(down, source.height, target.height)
+                and is_pointwise(across, source.width, target.width)):
             # As one column, the pixels can be cut into blocks and shared out more evenly.
             self.height, self.width, self.target_width = self.height * self.width, 1, 1
             self.down.count, self.across.count = self.height, 1

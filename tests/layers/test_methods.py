@@ -44,6 +44,8 @@ def convolutions(draw, method):
         if draw(st.integers(0, 3)):
             kernel = draw(st.integers(1, 3)), draw(st.sampled_from([3, 5, 7, 4, 9, 11]))
             stride, dilation = draw(st.sampled_from([(1, 1), (2, 1), (1, 2), (1, 3)]))
+    elif method.startswith("direct") and draw(st.booleans()):
+        dilation, padding = two(draw, 1, 7), two(draw, 0, 8)
     elif method in ("patches", "scatter"):
         groups, dilation = 1, dilation if method == "scatter" else 1
         if method == "scatter" and draw(st.booleans()):
