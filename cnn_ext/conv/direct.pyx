@@ -8,6 +8,8 @@
 # Weights are [tap][in channel of the group][out channel], and a tap is one kernel position.
 # In bfloat16, the depth is paired: neighbouring channels, or the two halves of a block's pixels.
 
+from libc.string cimport memset
+
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
@@ -19,6 +21,7 @@ from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.copying cimport copy_rows
 from cnn_ext.vectors.max2x2 cimport halve_rows
 from cnn_ext.vectors.simd cimport LANES, at, real, sums_at, whole_vectors
+from cnn_ext.vectors.sums cimport AddSums
 
 import numpy as np
 
@@ -206,3 +209,26 @@ cdef class DirectWeightGradient(GradientSweep):
             elif not self.bfloat16:
                 copy_rows(dy, pitch, panel, p.b_step, p.depth, width)
             dy, panel, left = dy + PANEL, panel + p.b_panel, left - PANEL
+
+
+cdef class AddTapSums(AddSums):
+    """For sums of only the chosen `taps`, of `count`. The others' gradient is zero."""
+
+    cdef const Index[::1] places  # of each row of the gradient among the sums, or -1
+
+    def __init__(self, Tensor partial, real[:, ::1] gradient, taps, Index count):
+        super().__init__(partial, gradient)
+        places = np.full((count, len(gradient) // count), -1, np.intp)
+        places[taps] = np.arange(partial.height).reshape(len(taps), -1)
+        self.places, self.max_parts = places.ravel(), len(gradient)
+        self.cost += <double>gradient.size / LANES
+
+    cdef void run(self, const Job* job) noexcept nogil:
+        cdef Span rows = share(self.places.shape[0], job.part, job.parts)
+        cdef Index row
+        for row in range(rows.start, rows.stop):
+            if self.places[row] < 0:
+                memset(&self.gradient[row, 0], 0, self.gradient.shape[1] * sizeof(real))
+            else:
+                self.add_rows(Span(self.places[row], self.places[row] + 1))
+                self.copy_row(self.places[row], row)

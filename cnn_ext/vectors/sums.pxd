@@ -46,4 +46,5 @@ cdef class AddSums(Op):
     cdef real[:, ::1] gradient
 
     cdef void run(self, const Job* job) noexcept nogil
+    cdef void copy_row(self, Index source, Index target) noexcept nogil
     cdef void add_rows(self, Span rows) noexcept nogil

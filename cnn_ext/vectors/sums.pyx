@@ -64,12 +64,15 @@ cdef class AddSums(Op):
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span rows = share(self.partial.height, job.part, job.parts)
-        cdef Index pitch = self.partial.pitch, channels = self.partial.channels, row
-        cdef const real* total = <real*>self.partial.data
+        cdef Index row
         self.add_rows(rows)
         for row in range(rows.start, rows.stop):
-            move(grid(total + row * self.partial.width * pitch, pitch, 1),
-                 grid(&self.gradient[row, 0], channels, 1), self.partial.width, channels)
+            self.copy_row(row, row)
+
+    cdef void copy_row(self, Index source, Index target) noexcept nogil:
+        cdef Index pitch = self.partial.pitch, channels = self.partial.channels
+        move(grid(<real*>self.partial.data + source * self.partial.width * pitch, pitch, 1),
+             grid(&self.gradient[target, 0], channels, 1), self.partial.width, channels)
 
     cdef void add_rows(self, Span rows) noexcept nogil:
         """The first set takes the total, a cache-sized run at a time."""

@@ -118,6 +118,7 @@ def test_a_special_value_stays_within_its_tiles(kernel_set, value, place, channe
         ((70, 150, 3, 1, 1), (1, 70, 44, 45)),  # and many bands of channels for dweight
         ((4, 4, 2, 5, 6), (2, 4, 3, 3)),  # windows of padding alone, and inputs never read
         ((20, 9, 3, 1, 1), (3, 20, 1, 1)),  # taps that read only padding
+        ((16, 16, (1, 3), 1, 0, (1, 3)), (1, 16, 2, 7)),  # parts of dx as narrow as dy
         ((20, 9, 5, 2, 2), (3, 20, 2, 3)),
         ((9, 9, 3, 1, 20, 20, 9), (2, 9, 5, 5)),  # a dilation wider than the image
     ],
@@ -156,3 +157,12 @@ def test_initialisations(init, deviation):
 def test_taps_that_read_only_padding_cost_nothing():
     model, x = cnn.Sequential(cnn.Conv2d(32, 32, 3, padding=1)), np.ones((1, 32, 1, 1), np.float32)
     assert sum(row.flops for row in cnn.profile(model, x, seconds=0).rows) == 2 * 32 * 32
+
+
+@pytest.mark.kernels
+def test_such_taps_lose_the_gradient_that_a_larger_image_gave_them(kernel_set):
+    layer, x, dy = make_case(cnn.Conv2d(20, 36, 3, padding=1, groups=2), (70, 20, 4, 4))
+    passes(layer, x, dy)
+    x, dy = x[:, :, :1], dy[:, :, :1]
+    with forcing("direct"), split("shared out", 3):
+        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))

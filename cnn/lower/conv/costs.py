@@ -83,9 +83,9 @@ def direct(p: Pass, cpu: Cpu, bfloat16: bool = False) -> Work:
     conv, (source, target) = p.conv, p.sides
     inputs, outputs = source.channels // conv.groups, target.channels // conv.groups
     positions, pixels = conv.y.height * conv.y.width, target.height * target.width
-    used = conv.taps
     if p.direction == "dweight":
-        product = _product(cpu, conv.groups * conv.taps * inputs, pixels, outputs, bfloat16)
+        used = math.prod(len(walk.taps) for walk in p.gradient_walks())
+        product = _product(cpu, conv.groups * used * inputs, pixels, outputs, bfloat16)
         product["tile result"] *= _ceil(pixels * source.count, 200) / source.count
         paired = (source.size + target.size) / cpu.lanes
     else:

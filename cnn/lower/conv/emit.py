@@ -24,8 +24,11 @@ T = TypeVar("T")
 def direct(plan: Plan, p: Pass, what: str, bfloat16: bool = False) -> None:
     kernels, groups = plan.kernels, p.conv.groups
     if p.direction == "dweight":
-        sums = kernels.DirectWeightGradient(*p.dense, *_whole_walks(p), groups, bfloat16)
-        _add_sums(plan, p, sums, what)
+        taps = _taps(p, *(walks := p.gradient_walks()))
+        sums = kernels.DirectWeightGradient(*p.dense, *walks, groups, bfloat16)
+        some = partial(kernels.AddTapSums, taps=taps, count=p.conv.taps)
+        adder = some if len(taps) < p.conv.taps else None
+        plan.add_sums(sums, p.conv.weight, what, _flops(p, *walks), adder)
         return
     for down, across in p.needed_walks():
         taps = _taps(p, down, across)

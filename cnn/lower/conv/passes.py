@@ -110,6 +110,14 @@ class Pass:
             )
         ]
 
+    def gradient_walks(self) -> tuple[Walk, Walk]:
+        """For dweight, with the taps that meet the image or, if there are none, with all."""
+        down, across = (
+            (met if (met := axis.forward().within(axis.inputs, False)[0]).taps else axis.forward())
+            for axis in self.conv.axes
+        )
+        return down, across
+
     @property
     def dense(self) -> tuple[Value, Value]:
         """`source` and `target`, with a pool's gradient spread over the whole image."""
