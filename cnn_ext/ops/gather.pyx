@@ -1,9 +1,8 @@
 # Copies that rearrange: slices, concatenations, padding, shuffles. Every pixel of the target is
 # put together in the same way, from vectors that are loaded, permuted and blended in.
 
-from libc.string cimport memcpy
-
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
+from cnn_ext.vectors.copying cimport copy_rows
 from cnn_ext.vectors.maths cimport permute
 from cnn_ext.vectors.simd cimport (
     LANES, at, claim, fetch, load, load_bits, mask, real, real_bits, splat, store, vec, vselect,
@@ -35,7 +34,7 @@ cdef inline void copy_run(int kind, Run run, mask lanes, const real* source, con
     cdef bint long_and_whole = run.step == LANES and run.count * LANES > LONG_RUN
     for pixel in range(pixels):
         if origins[pixel] >= 0 and kind == PLAIN_RUN and long_and_whole:
-            memcpy(target, source + origins[pixel], run.count * LANES * sizeof(real))
+            copy_rows(source + origins[pixel], 0, target, 0, 1, run.count * LANES)
         elif origins[pixel] >= 0:
             start = source + origins[pixel]
             for v in range(run.count):

@@ -1,12 +1,7 @@
 # Copies of a matrix between any two layouts.
 
-from libc.string cimport memcpy
-
 from cnn_ext.engine cimport Index
 from cnn_ext.vectors.simd cimport LANES, interleave, load, opaque, real, store, vec
-
-cdef enum:
-    SHORT_RUN = 256  # reals that are not worth a call to the C library
 
 # Where a matrix lies: element (i, j) is at data[i * i_step + j * j_step].
 cdef struct Grid:
@@ -31,6 +26,7 @@ cdef inline Grid roomy_grid(real* data, Index step) noexcept nogil:
 
 cdef inline void copy_rows(const real* source, Index source_step, real* target, Index target_step,
                            Index rows, Index columns) noexcept nogil:
+    """On Zen 3, memcpy is several times as slow for some distances between the two."""
     cdef Index _, v
     if source_step == columns and target_step == columns:
         rows, columns = 1, rows * columns
@@ -38,12 +34,10 @@ cdef inline void copy_rows(const real* source, Index source_step, real* target, 
         if columns < LANES:
             for v in range(columns):
                 opaque(target + v)[0] = source[v]
-        elif columns <= SHORT_RUN:
+        else:
             for v in range((columns - 1) // LANES):
                 store(opaque(target + v * LANES), load(source + v * LANES))
             store(target + columns - LANES, load(source + columns - LANES))
-        else:
-            memcpy(target, source, columns * sizeof(real))
         source += source_step
         target += target_step
 
