@@ -75,12 +75,8 @@ def permute(plan: Plan, x: Value, axes: Sequence[int]) -> Value:
     return plan.permuted(x, view_of(x), axes)
 
 
-def take(plan: Plan, x: Value, axis: int, places: range) -> Value:
-    return plan.rearranged(view_of(x).taken(axis, _listed(places)))
-
-
-def _listed(places: range) -> Array:
-    return np.arange(places.start, places.stop, places.step)
+def take(plan: Plan, x: Value, axis: int, places: Array) -> Value:
+    return plan.rearranged(view_of(x).taken(axis, places))
 
 
 def cat(plan: Plan, parts: Sequence[Value], axis: int) -> Value:
@@ -117,18 +113,19 @@ def select(plan: Plan, x: Value, axis: int, places: Array) -> Value:
     def added_back(dy: Value) -> Value:
         return plan.rearranged(filled_view(dy, 0).summed(axis, places, x.shape[axis]))
 
-    return with_gradients(plan, plan.rearranged(view_of(x).taken(axis, places)), (x, added_back))
+    return with_gradients(plan, take(plan, x, axis, places), (x, added_back))
 
 
 def lower_slice(plan: Plan, node: Node, x: Value) -> Value:
-    return select(plan, x, node.arguments["axis"], _listed(slice_range(node)))
+    axis, places = node.arguments["axis"], slice_range(node)
+    return select(plan, x, axis, np.arange(places.start, places.stop, places.step))
 
 
 def lower_cat(plan: Plan, node: Node, *parts: Value) -> Value:
     axis = node.arguments["axis"]
 
     def share_of(x: Value, stop: int) -> tuple[Value, Callable[[Value], Value]]:
-        return x, lambda dy: take(plan, dy, axis, range(stop - x.shape[axis], stop))
+        return x, lambda dy: take(plan, dy, axis, np.arange(stop - x.shape[axis], stop))
 
     rules = map(share_of, parts, accumulate(x.shape[axis] for x in parts))
     return with_gradients(plan, cat(plan, parts, axis), *rules)

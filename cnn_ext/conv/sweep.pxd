@@ -7,7 +7,7 @@ from cnn_ext.tile.tile cimport Range
 from cnn_ext.vectors.simd cimport real
 
 # Position i of `count` reads the source at low + skip * (i * step + (0 .. reach - 1)), and writes
-# the target at first + i * stride. The positions of one Winograd tile are `spread` apart.
+# the target at first + i * stride. The positions of one tile or strip are `spread` apart.
 cdef struct Axis:
     Index count, step, low, reach, skip, first, stride, spread
 

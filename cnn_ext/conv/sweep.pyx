@@ -239,8 +239,7 @@ cdef class Filter(Sweep):
     cdef void run_late(self, const Block* block, Span channels) noexcept nogil:
         """The epilogue's late activation."""
         cdef Index pitch = self.target.pitch, n, row
-        if (self.down.stride == 1 and self.across.count == self.target_width
-                and (block.samples == 1 or self.down.count == self.target.height)):
+        if self.down.count * self.across.count * pitch == self.target.size:
             self.epilogue.run_late(block.target, block.pixels, pitch, channels)
             return
         for n in range(block.samples):

@@ -258,10 +258,12 @@ def test_samples_in_lanes_with_a_short_last_slice(kernel_set, shape, pooled):
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 3), (2, 3), (3, 2)])
 @pytest.mark.parametrize("kernel", [3, 5, 8, 9, 11])
 def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel, stride, dilation):
-    layer = cnn.Conv1d(19, 19, kernel, stride, 2, dilation=dilation, groups=19)
-    layer, x, dy = make_case(cnn.Sequential(layer, cnn.SiLU()), (2, 19, 149))
-    with forcing("depthwise"), split("shared out", 3):
-        assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
+    """Alone, its channels are not padded."""
+    alone = cnn.Conv1d(19, 19, kernel, stride, 2, dilation=dilation, groups=19)
+    for model in alone, cnn.Sequential(copy.deepcopy(alone), cnn.SiLU()):
+        layer, x, dy = make_case(model, (2, 19, 149))
+        with forcing("depthwise"), split("shared out", 3):
+            assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
 
 
 @pytest.mark.kernels
@@ -326,7 +328,7 @@ def test_what_is_packed_and_when_does_not_follow_the_number_of_threads(kernel_se
     model, x, dy = make_case(cnn.Sequential(*layers), shape)
     results = []
     for threads in 1, 2, 3, 4, 13:
-        with split("as shipped", threads):
+        with forcing("direct"), split("as shipped", threads):
             results.append(passes(copy.deepcopy(model), x, dy))
         assert_same_bits(results[-1], results[0])
 

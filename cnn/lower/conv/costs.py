@@ -164,7 +164,8 @@ def depthwise(p: Pass, cpu: Cpu) -> Work:
     waste = max(7 / conv.y.width, 1) if conv.x.width > 1 else 1  # a strip is 7 or 8 long
     products = conv.y.size / cpu.lanes * conv.taps * members * waste
     kind = "permuted FMA" if members > 1 else "depthwise FMA"
-    if conv.axes[1].kernel < 2 + (members > 1):
+    along = conv.axes[conv.x.width > 1]
+    if along.kernel < 2 + (members > 1) or along.stride > 2:
         kind = "FMA of a lone tap"
     return {kind: products, "depthwise result": p.sides[1].size / cpu.lanes}
 
