@@ -20,16 +20,18 @@ def _along(pool: Node, x: Node, axis: int) -> Node:
     return node
 
 
+def _repays(node: Node) -> bool:
+    if node.op not in ("max_pool", "avg_pool") or len(node.shape) != 3:
+        return False
+    given = node.arguments
+    (tall, wide), down = given["kernel_size"], given["stride"][0]
+    return not given.get("divisor_override") and tall * wide > wide * down + tall + PASS_TAPS
+
+
 def separate_pools(graph: Graph) -> Graph:
     """In that order, the first of equal values still wins."""
 
     def rule(_: Node, node: Node) -> Node:
-        if node.op not in ("max_pool", "avg_pool") or len(node.shape) != 3:
-            return node
-        given = node.arguments
-        (tall, wide), down = given["kernel_size"], given["stride"][0]
-        if given.get("divisor_override") or tall * wide <= wide * down + tall + PASS_TAPS:
-            return node
-        return _along(node, _along(node, node.inputs[0], 1), 0)
+        return _along(node, _along(node, node.inputs[0], 1), 0) if _repays(node) else node
 
-    return graph.rewritten(rule)
+    return graph.rewritten(rule) if any(map(_repays, graph.nodes)) else graph
