@@ -7,7 +7,7 @@
 from libc.string cimport memset
 
 from cnn_ext.conv.epilogue cimport Epilogue
-from cnn_ext.conv.sweep cimport Axis, axis_of
+from cnn_ext.conv.sweep cimport Axis, axis_of, landing
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport empty_product, multiply, offsets, packed_size, panel_step
 from cnn_ext.tile.tile cimport PANEL, Product
@@ -17,7 +17,10 @@ import numpy as np
 
 
 cdef class OutputsByTap(Op):
-    """The B for y: a row for each in channel, and a column for each out channel of each tap."""
+    """The B for y: a row for each in channel, and a column for each out channel of each tap.
+
+    The taps come last first, as a backward walk meets them.
+    """
 
     cdef readonly object packed
     cdef const real[:, :, ::1] weight
@@ -35,14 +38,14 @@ cdef class OutputsByTap(Op):
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Index depth = self.weight.shape[1], columns = self.weight.shape[0] * self.outputs, n, k
-        cdef Index step = panel_step(columns)
+        cdef Index step = panel_step(columns), last_tap = self.weight.shape[0] - 1
         cdef Span mine = share(depth, job.part, job.parts)
         cdef real factor
         for n in range(columns):
             factor = self.scale[n % self.outputs] if self.scaled else 1
             for k in range(mine.start, mine.stop):
                 self.target[(n // PANEL * depth + k) * step + n % PANEL] = (
-                    self.weight[n // self.outputs, k, n % self.outputs] * factor)
+                    self.weight[last_tap - n // self.outputs, k, n % self.outputs] * factor)
 
 
 cdef class Scatter(Op):
@@ -52,7 +55,7 @@ cdef class Scatter(Op):
     cdef Epilogue epilogue
     cdef Axis down, across
     cdef const real[::1] packed
-    cdef const Index[::1] row_offsets, row_order, column_offsets, dy_rows, dy_steps, owed_rows
+    cdef const Index[::1] row_offsets, column_offsets, dy_rows, dy_steps, owed_rows
     cdef Index block_rows
 
     def __init__(self, Tensor dy, Tensor dx, down, across, const real[::1] packed,
@@ -62,8 +65,6 @@ cdef class Scatter(Op):
         self.tensors += epilogue.tensors
         self.down, self.across = axis_of(down), axis_of(across)
         self.row_offsets = np.array(down.offsets, np.intp)
-        # A pixel of dx then takes the rows of dy in order, however they are cut into blocks.
-        self.row_order = np.argsort(np.negative(down.offsets))
         self.column_offsets = np.array(across.offsets, np.intp)
         taps = len(down.offsets) * len(across.offsets)
         columns = whole_vectors(taps * dx.channels)
@@ -94,8 +95,9 @@ cdef class Scatter(Op):
                 p.a = at(self.dy, job) + n * self.dy.size + row * self.dy.width * self.dy.pitch
                 p.rows = height * self.dy.width
                 multiply(&p)
-                for i in range(self.row_order.shape[0]):
-                    self.add_kernel_row(self.row_order[i], p.c, row * step, height, mine, dx)
+                # Upwards, so that a pixel takes the rows of dy in order however they are cut.
+                for i in range(self.row_offsets.shape[0] - 1, -1, -1):
+                    self.add_kernel_row(i, p.c, row * step, height, mine, dx)
                 row += height
             self.epilogue.apply(self.dx, dx + mine.start * line,
                                 (mine.stop - mine.start) * self.dx.width, job)
@@ -122,12 +124,6 @@ cdef class Scatter(Op):
                 for row in range(rows.start, rows.stop):
                     add_vectors(source + row * owed_line, owed_step, target + row * line, step,
                                 columns)
-
-
-cdef inline Span landing(Index origin, Index step, Index count, Span within) noexcept nogil:
-    """Those of `count` places, from `origin` on, that lie `within`."""
-    return Span(ceil_div(max(within.start - origin, 0), step),
-                min(ceil_div(max(within.stop - origin, 0), step), count))
 
 
 cdef inline void add_vectors(const real* source, Index source_step, real* target, Index target_step,

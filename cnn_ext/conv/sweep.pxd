@@ -1,7 +1,7 @@
 # A kernel's walk over an image. See sweep.pyx.
 
 from cnn_ext.conv.epilogue cimport Epilogue
-from cnn_ext.engine cimport Index, Job, Op, Span, Tensor
+from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.tile cimport Range
 from cnn_ext.vectors.simd cimport real
@@ -23,6 +23,14 @@ cdef struct Block:
 cdef inline Index extent(const Axis* axis, Index count) noexcept nogil:
     """How much of a window `count` neighbouring positions read."""
     return (count - 1) * axis.step + axis.reach
+
+
+cdef inline Span landing(Index origin, Index step, Index count, Span within) noexcept nogil:
+    """Those of `count` places, from `origin` on, that lie `within`."""
+    if step == 1:  # which spares two divisions
+        return Span(max(within.start - origin, 0), min(within.stop - origin, count))
+    return Span(ceil_div(max(within.start - origin, 0), step),
+                min(ceil_div(max(within.stop - origin, 0), step), count))
 
 
 cdef Axis axis_of(walk)

@@ -2,7 +2,6 @@
 
 from libc.string cimport memset
 
-from cnn_ext.engine cimport ceil_div
 from cnn_ext.tile.tile cimport LINE, PANEL, share_product
 from cnn_ext.vectors.bfloat16 cimport pair_channels
 from cnn_ext.vectors.copying cimport copy_rows
@@ -36,14 +35,6 @@ cdef void skip_unread(Axis* axis):
     """A copy of what a strided 1×1 kernel reads can leave the other pixels out."""
     if axis.reach == 1:
         axis.skip, axis.step = axis.step, 1
-
-
-cdef inline Span on_image(const Axis* axis, Index origin, Index length, Index size) noexcept nogil:
-    """Which of a window's `length` rows or columns, from `origin` on, are not padding."""
-    if axis.skip == 1:
-        return Span(max(-origin, 0), min(length, size - origin))
-    return Span(ceil_div(max(-origin, 0), axis.skip),
-                min(length, ceil_div(max(size - origin, 0), axis.skip)))
 
 
 cdef inline void copy_lines(const real* source, real* target, Index target_step,
@@ -165,8 +156,8 @@ cdef class Sweep(Op):
             return source + top * line + self.across.low * pitch
         cdef Index height = extent(&self.down, rows), _, i, j
         cdef Index width = extent(&self.across, self.across.count)
-        cdef Span ys = on_image(&self.down, top, height, self.height)
-        cdef Span xs = on_image(&self.across, self.across.low, width, self.width)
+        cdef Span ys = landing(top, self.down.skip, height, Span(0, self.height))
+        cdef Span xs = landing(self.across.low, self.across.skip, width, Span(0, self.width))
         cdef Index tall = ys.stop - ys.start, wide = xs.stop - xs.start
         cdef real* window = at(self.scratch, job)
         cdef real* corner = window + ys.start * self.line + xs.start * self.pitch

@@ -98,7 +98,7 @@ def depthwise(plan: Plan, p: Pass, what: str) -> None:
 
 
 def scatter(plan: Plan, p: Pass, what: str) -> None:
-    down, across = (a.forward() if p.direction == "dx" else a.mirrored() for a in p.conv.axes)
+    down, across = (a.forward() if p.direction == "dx" else next(a.backward()) for a in p.conv.axes)
     op = plan.kernels.Scatter(
         *p.dense, down, across, _pack_for_scatter(plan, p), _epilogue(plan, p)
     )
@@ -209,7 +209,7 @@ def _pack(
             plan.add_setup(op, "pack", packing=True)
         return op
 
-    key = patch, flat, bfloat16, conv.groups, transposed, taps.tobytes()
+    key = patch, bfloat16, conv.groups, transposed, taps.tobytes()
     return _shared(plan, key, conv.weight, p.scale, make)
 
 

@@ -98,11 +98,6 @@ class Axis(NamedTuple):
             count = len(range(first, self.inputs, self.stride))
             yield Walk(count, 1, taps, offsets, first, self.stride)
 
-    def mirrored(self) -> Walk:
-        """At stride 1, the outputs that each input counts towards."""
-        taps = range(self.kernel)
-        return Walk(self.inputs, 1, taps, [self.before - t * self.dilation for t in taps])
-
     def paired(self) -> Walk:
         """The forward walk without an odd last position, which a 2×2 pool would not read."""
         return self._replace(outputs=self.outputs // 2 * 2).forward()
