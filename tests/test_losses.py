@@ -6,7 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import reference
 from support.checks import SPLITS, assert_close, split
-from support.table import BATCHES, CHANNELS, any_shape
+from support.sizes import BATCHES, CHANNELS, any_shape
 
 import cnn
 from cnn.training.step import Stepper

@@ -14,7 +14,7 @@ from support.checks import (
     small_model,
     split,
 )
-from support.table import CHANNELS, FEW
+from support.sizes import CHANNELS, FEW
 
 import cnn
 from cnn.training.step import Stepper

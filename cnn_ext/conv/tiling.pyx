@@ -44,7 +44,8 @@ cdef class Tiled(Op):
         self.xs = np.array(across.tile_starts(self.side), np.intp)
         self.tiles_across, self.bfloat16 = len(self.xs), bfloat16
         self.tiles = len(self.ys) * self.tiles_across
-        self.zeros = allocate(max(source.width * source.pitch, target.width * target.pitch))
+        line = max(source.width * source.pitch, target.width * target.pitch)
+        self.zeros = allocate(1 if self.flat else line)  # for rows above and below the image
         self.cost = <double>source.count * self.tiles * self.points / LANES * (
             len(self.origins) * source.pitch * (0.55 * target.pitch + 3) + 3 * target.pitch)
 

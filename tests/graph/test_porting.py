@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from support import porting
+from support.cases import make_case
 from support.checks import assert_all_close, assert_same_bits, passes
-from support.table import make_case
 
 import cnn
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import porting, reference
+from support.cases import randomise
 from support.checks import SPLITS, as_tuple, assert_close, assert_same_bits, named, passes, split
 from support.graphs import PROGRAMS, Program
-from support.table import randomise
 
 import cnn
 from cnn.graph import passes as graph_passes

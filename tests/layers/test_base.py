@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.cases import make_case
 from support.checks import (
     assert_close,
     assert_same_bits,
@@ -11,7 +12,6 @@ from support.checks import (
     small_model,
     split,
 )
-from support.table import make_case
 
 import cnn
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import porting, reference
+from support.cases import make_case
 from support.checks import (
     SPLITS,
     assert_all_close,
@@ -16,7 +17,6 @@ from support.checks import (
     skip_if_missing,
     split,
 )
-from support.table import make_case
 
 import cnn
 from cnn.core import runtime

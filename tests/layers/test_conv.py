@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 from support import reference
+from support.cases import make_case
 from support.checks import assert_all_close, assert_close, passes, split
-from support.table import make_case
 
 import cnn
 from cnn.lower.conv.methods import forcing

@@ -5,9 +5,9 @@ import copy
 import numpy as np
 import pytest
 from support import checks
+from support.cases import make_case
 from support.checks import assert_all_close, assert_close
 from support.porting import expression
-from support.table import make_case
 
 import cnn
 

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 from support import reference
+from support.cases import make_case
 from support.checks import assert_all_close, passes
-from support.table import make_case
 
 import cnn
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import porting, reference
+from support.cases import cases, make_case
 from support.checks import (
     SPLITS,
     assert_all_close,
@@ -15,7 +16,7 @@ from support.checks import (
     skip_if_missing,
     split,
 )
-from support.table import cases, make_case, two
+from support.sizes import two
 
 import cnn
 from cnn.core import runtime

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from support.cases import make_case
 from support.checks import assert_all_close, passes, small_batch
-from support.table import make_case
 
 import cnn
 from cnn.training.step import Stepper

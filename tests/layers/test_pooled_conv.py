@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import reference
+from support.cases import cases, make_case
 from support.checks import SPLITS, assert_all_close, assert_same_bits, passes, split
-from support.table import FEW, cases, make_case, two
+from support.sizes import FEW, two
 
 import cnn
 from cnn.lower.conv.methods import forcing

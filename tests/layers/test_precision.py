@@ -5,8 +5,8 @@ import copy
 import numpy as np
 import pytest
 from support import porting, reference
+from support.cases import make_case
 from support.checks import assert_same_bits, passes, skip_if_missing, split
-from support.table import make_case
 
 import cnn
 from cnn.core import runtime

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import reference
+from support.cases import cases
 from support.checks import SPLITS, assert_all_close, assert_close, assert_same_bits, passes, split
-from support.table import LAYERS, cases
+from support.table import LAYERS
 
 import cnn
 from cnn.graph.shapes import SHAPES

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import reference
+from support.cases import make_case
 from support.checks import (
     SPLITS,
     assert_all_close,
@@ -15,7 +16,7 @@ from support.checks import (
     skip_if_missing,
     split,
 )
-from support.table import make_case, two
+from support.sizes import two
 
 import cnn
 from cnn.lower.conv.methods import forcing

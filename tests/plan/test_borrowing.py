@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.cases import cases, make_case
 from support.checks import SPLITS, assert_same_bits, channels_last, passes, split
-from support.table import LAYERS, cases, make_case
+from support.table import LAYERS
 
 import cnn
 from cnn.run.sessions import Inference

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from support import reference
+from support.cases import cases, make_case, networks
 from support.checks import SPLITS, assert_all_close, assert_close, assert_same_bits, passes, split
-from support.table import cases, make_case, networks
 
 import cnn
 from cnn.training.step import Stepper

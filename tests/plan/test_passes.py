@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from support import reference
+from support.cases import make_case
 from support.checks import assert_all_close, passes, split
 from support.porting import expression
-from support.table import make_case
 
 import cnn
 from cnn.core import runtime

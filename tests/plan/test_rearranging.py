@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import reference
+from support.cases import make_case
 from support.checks import SPLITS, assert_all_close, channels_last, passes, split
 from support.porting import module, source
-from support.table import make_case
 
 SIZES = st.sampled_from([1, 2, 3, 4, 6, 16, 18, 32, 35])
 

@@ -5,8 +5,8 @@ import copy
 import numpy as np
 import pytest
 from support import reference
+from support.cases import make_case
 from support.checks import assert_all_close, assert_same_bits, channels_last, passes, split
-from support.table import make_case
 
 import cnn
 from cnn.run.views import Lines, Planes, is_channels_last, view_for

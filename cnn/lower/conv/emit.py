@@ -156,10 +156,11 @@ def _taps_of_pieces(p: Pass, down: Walk, across: Walk) -> Array:
     return (taps if axis is None else taps.take(0, 2 - axis)).ravel()
 
 
-def _flops(p: Pass, down: Walk, across: Walk) -> float:
-    dilated = any(axis.dilation > 1 for axis in p.conv.axes)
-    share = down.count * across.count / (p.conv.y.height * p.conv.y.width) if dilated else 1
-    return p.conv.flops * len(down.taps) * len(across.taps) / p.conv.taps * min(share, 1)
+def _flops(p: Pass, *walks: Walk) -> float:
+    """Those of the walks' taps, which meet an output of the convolution once at most."""
+    pairs = zip(walks, p.conv.axes, strict=True)
+    products = math.prod(len(walk.taps) * min(walk.count, axis.outputs) for walk, axis in pairs)
+    return 2 * products * p.conv.weight.size / p.conv.taps
 
 
 def _epilogue(plan: Plan, p: Pass) -> Any:
