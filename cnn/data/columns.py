@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ _TRUTHS: dict[object, int] = {
     **dict.fromkeys((0, -1, "false", "no", "n"), 0),
 }
 _REMARKS_TITLE = re.compile(r"(note|remark|comment|description|url|licen[cs]e)s?")
+_NO_ANSWER = re.compile(r"(?i)#?n/a|#[a-z/0]+[!?]")  # no class is called so, though one may be NA
+_TAGS_TITLE = re.compile(r"labels|tags|classes|categories")
 _CLASS_TITLE = re.compile(r"label|class|categor|digit|character|species|breed|type|kind|_id$")
 
 
@@ -41,11 +43,12 @@ def read_labels(
     titles = _choose_columns(entries["train"], request, source)
     # A table without those columns, such as a competition's test set, gives no labels.
     rows = [(s, e, cells) for s in entries for e in entries[s] if (cells := _cells(e, titles))]
+    rows = [row for row in rows if not any(map(_NO_ANSWER.fullmatch, row[2]))]
     columns = [{cells[index] for _, _, cells in rows} for index in range(len(titles))]
     may_be_flags = task == "multilabel" or (len(titles) > 1 and task != "regression")
     if may_be_flags and all(map(_is_flags, columns)):
         task, classes, labelled = _read_flags(rows, titles, columns, task, source)
-    elif len(titles) == 1 and (separator := _tag_separator(columns[0], task, source)):
+    elif len(titles) == 1 and (separator := _tag_separator(rows, titles[0], task, source)):
         task, classes, labelled = _read_tags(rows, separator)
     else:
         task, classes, labelled = _read_values(rows, titles, task, source)
@@ -56,12 +59,12 @@ def _read_flags(
     rows: Cells, titles: list[str], columns: list[set[str]], task: str | None, source: str
 ) -> Reading:
     """A column of yes or no for each label. Where a column never says no, an empty cell does."""
-    truths = [{cell: _truth(cell) for cell in column} for column in columns]
-    truths = [truth if 0 in truth.values() else truth | {"": 0} for truth in truths]
+    truths = [{cell: truth(cell) for cell in column} for column in columns]
+    truths = [known if 0 in known.values() else known | {"": 0} for known in truths]
     labelled: Labelled = [
         (split, entry, flags)
         for split, entry, cells in rows
-        if None not in (flags := [truth[cell] for truth, cell in zip(truths, cells, strict=True)])
+        if None not in (flags := [known[cell] for known, cell in zip(truths, cells, strict=True)])
     ]
     counts = {sum(flags) for _, _, flags in labelled}
     if task != "classification" and (task or counts != {1}):
@@ -106,14 +109,14 @@ def _read_values(rows: Cells, titles: list[str], task: str | None, source: str) 
 
 
 def _choose_columns(entries: list[Entry], request: Request, source: str) -> list[str]:
-    titles = {title(text): text for text in entries[0].cells}
+    titles = entries[0].cells
     if request.target:
-        target = [n for t in request.target for n in ([t] if title(t) in titles else t.split(","))]
-        if unknown := [name for name in target if title(name) not in titles]:
-            choices = names.some(list(titles.values()), 20)
+        target = [n for t in request.target for n in ([t] if _titled(t, titles) else t.split(","))]
+        if unknown := [name for name in target if not _titled(name, titles)]:
+            choices = names.some(list(titles), 20)
             raise ValueError(f"{source} has no column {unknown[0]!r}: --target takes {choices}")
-        return [titles[title(name)] for name in target]
-    columns = {text: [entry.cells.get(text, "") for entry in entries] for text in titles.values()}
+        return [_titled(name, titles)[0] for name in target]
+    columns = {text: [entry.cells.get(text, "") for entry in entries] for text in titles}
     columns = {
         text: cells
         for text, cells in columns.items()
@@ -128,7 +131,7 @@ def _choose_columns(entries: list[Entry], request: Request, source: str) -> list
         fractions = all(any(value and value % 1 for value in values) for values in numbers)
         if fractions or request.task == "regression":
             return list(columns)
-    named = [titles[name] for name in csvfile.LABEL_TITLES if name in titles and name != "y"]
+    named = [text for text in titles if title(text) in {*csvfile.LABEL_TITLES} - {"y"}]
     if len(named) == 1:
         return named
     raise ValueError(
@@ -137,42 +140,49 @@ def _choose_columns(entries: list[Entry], request: Request, source: str) -> list
     )
 
 
+def _titled(name: str, titles: Collection[str]) -> list[str]:
+    """The title that `name` spells, if any: exactly, or else in another letter case."""
+    return [name] if name in titles else [text for text in titles if title(text) == title(name)][:1]
+
+
 def _cells(entry: Entry, titles: list[str]) -> list[str]:
-    cells = {title(text): cell for text, cell in entry.cells.items()}
-    found = [cells[name] for name in map(title, titles) if name in cells]
+    found = [entry.cells[text] for name in titles for text in _titled(name, entry.cells)]
     if 0 < len(found) < len(titles):
         raise ValueError(f"{entry.place} lacks some of the columns {names.some(titles, 20)}")
     return found
 
 
-def _truth(cell: str) -> int | None:
+def truth(cell: str) -> int | None:
     return _TRUTHS.get(cell.casefold(), _TRUTHS.get(csvfile.number(cell)))
 
 
 def _is_flags(cells: Iterable[str]) -> bool:
     distinct = set(cells)
     two_noes = {"0", "-1"} <= distinct
-    return not two_noes and all(_truth(c) is not None or is_missing(c) for c in distinct)
+    return not two_noes and all(truth(c) is not None or is_missing(c) for c in distinct)
 
 
-def _tag_separator(cells: set[str], task: str | None, source: str) -> str | None:
+def _tag_separator(rows: Cells, name: str, task: str | None, source: str) -> str | None:
     """What parts the labels within a cell, if cells hold several."""
     if task not in (None, "multilabel"):
         return None
-    distinct = {cell for cell in cells if cell}
-    if task is None and all(csvfile.number(c) is not None or is_missing(c) for c in distinct):
+    distinct = {cell for _, _, [cell] in rows if cell}
+    numeric = all(csvfile.number(cell) is not None or is_missing(cell) for cell in distinct)
+    if task is None and numeric and not _TAGS_TITLE.fullmatch(title(name)):
         return None
-    for separator in ";|, ":
+    pairs = {(entry.path, cell) for _, entry, [cell] in rows}
+    row_for_each = len(pairs) > len(dict(pairs))
+    for separator in ";|" if row_for_each else ";|, ":
         parted = [[tag.strip() for tag in cell.split(separator)] for cell in distinct]
         tags = [tag for cell in parted for tag in cell]
         if len(tags) == len(distinct):
             continue
         if task or (separator in ";|" and len(set(tags)) < len(tags)):
             return separator
-        if len(set(tags)) < len(distinct) and len(set(map(len, parted))) > 1:
+        if len(set(tags)) < len(distinct) + numeric and len(set(map(len, parted))) > 1:
             raise ValueError(
                 f"{source}: {max(distinct, key=len)!r} could be one class or several labels: "
-                "give --task classification or --task multilabel"
+                f"give --task {'regression' if numeric else 'classification'} or --task multilabel"
             )
     return ";" if task else None
 

@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -113,13 +113,24 @@ def is_missing(cell: str) -> bool:
     return bool(_NOT_A_VALUE.fullmatch(cell.casefold()))
 
 
+def _thousands_mark(numbers: Collection[str]) -> str | None:
+    """A comma before three digits, or such a point if 950 stands beside 1.200."""
+    for mark in ",.":
+        marked = [text for text in numbers if mark in text]
+        padded = len(marked) < len(numbers) and any(text.endswith("0") for text in marked)
+        grouped = all(re.fullmatch(r"-?[1-9]\d{0,2}[,.]\d{3}", text) for text in marked)
+        if marked and grouped and (mark == "," or padded):
+            return mark
+    return None
+
+
 def read_column(cells: Sequence[tuple[str, str]]) -> Array:
     """Floats if every label is a number, otherwise names. Each comes after its place."""
     texts = [unicodedata.normalize("NFC", text) for _, text in cells]
     counts = Counter(texts)
     numbers = {text: value for text in counts if (value := number(text)) is not None}
     mostly_numbers = 2 * sum(counts[text] for text in numbers) > len(texts)
-    grouped = all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) for text in numbers if "," in text)
+    grouping = _thousands_mark(numbers)
     spellings: dict[str, str] = {}
     for text, count in counts.items():
         plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
@@ -133,8 +144,8 @@ def read_column(cells: Sequence[tuple[str, str]]) -> Array:
         elif text in numbers:
             if len(numbers) == len(counts) and not abs(numbers[text]) < 2**53:
                 problem = "is too large"
-            elif grouped and "," in text:
-                problem = "could be thousands or a fraction: write it without the comma"
+            elif grouping and grouping in text:
+                problem = f"could be thousands or a fraction: write it without the {grouping!r}"
         elif len(plain) > 1:  # A and a are two classes, and so are 9 and A
             if mostly_numbers and count == 1:
                 problem = "is not a number, as the others are: mend it or remove the row"

@@ -6,13 +6,13 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cnn.data import csvfile, names
-from cnn.data.columns import Entry, read_labels
+from cnn.data.columns import Entry, read_labels, truth
 from cnn.data.csvfile import Row, title
 from cnn.data.decoding import has_image_suffix, images_in
 from cnn.data.image_sets import read_files
@@ -22,6 +22,11 @@ from cnn.data.samples import Found, Request
 _DEPTH = 2
 _PIXEL_COLUMNS = 64  # a wider table with room for a square image is not searched for stems
 _FILE_TITLE = re.compile(r"file|name|path|image|img|photo|picture|id\b")
+_NAMING_TITLES = (  # the likeliest last
+    re.compile(r"id|name"),
+    re.compile(r"(file|path|image|img|photo|picture)[ _]?(name|path|id|no|nr|number)?"),
+)
+_FLAG_TITLE = re.compile(r"is[ _]?(train|test|val|valid|validation)")
 _SPLIT_TITLE = re.compile(r"(data)?[ _]?(split|set|subset|usage|partition|phase)")
 _LABELS_NAME = re.compile(r"label|class|annot|target|truth|train")
 _PART_NAME = re.compile(r"image|img|photo|picture|part|batch|folder|chunk|shard")
@@ -138,16 +143,30 @@ def _tables_in(folder: str, depth: int) -> Iterator[str]:
             yield from _tables_in(subfolder, depth - 1)
 
 
+def _naming_column(path: str, rows: list[Row], index: _Index) -> int | None:
+    """Row numbers may match files by chance, so suffixes and titles come before matches."""
+    spread, ranks, files = rows[:: max(1, len(rows) // 200)], {}, {}
+    for column in range(len(rows[0].cells) if rows else 0):
+        files[column] = [index.candidates(row.cells[column]) for row in spread]
+        found = {row.cells[column] for row, on in zip(spread, files[column], strict=True) if on}
+        tops = [title(row.cells[column]) for row in rows[: csvfile.PREVIEW_LINES]]
+        titled = [any(map(kind.fullmatch, tops)) for kind in reversed(_NAMING_TITLES)]
+        if (suffixed := any(map(has_image_suffix, found))) or len(found) >= 0.4 * len(spread):
+            ranks[column] = suffixed, titled, len(found)
+    best = [column for column, rank in ranks.items() if rank == max(ranks.values())]
+    if rival := next((column for column in best if files[column] != files[best[0]]), None):
+        raise ValueError(
+            f"{path}: columns {best[0] + 1} and {rival + 1} could each name the images: give the "
+            "right one the title file"
+        )
+    return best[0] if best else None
+
+
 def _as_label_table(path: str, rows: list[Row], index: _Index) -> LabelTable | None:
     width = max((row.width for row in rows), default=0)
     rows = [Row(row.line, (row.cells + [""] * width)[:width]) for row in rows]
-    spread = rows[:: max(1, len(rows) // 200)]
-    found = [{r.cells[i] for r in spread if index.candidates(r.cells[i])} for i in range(width)]
-    # A column of row numbers may match files by chance, so one with suffixes comes first.
-    ranks = [(any(map(has_image_suffix, cells)), len(cells)) for cells in found]
-    if not ranks or max(ranks) < (False, 0.4 * len(spread)):
+    if (column := _naming_column(path, rows, index)) is None:
         return None
-    column = ranks.index(max(ranks))
     first = next(
         place
         for place, (_, cells) in enumerate(rows)
@@ -195,24 +214,33 @@ def outranks_folders(tables: list[LabelTable]) -> bool:
 def read_label_tables(tables: list[LabelTable], request: Request) -> Found:
     index, notes = tables[0].images, request.notes
     entries: dict[str, list[Entry]] = defaultdict(list)
+    unnamed: list[Entry] = []  # in no split
+    strays: list[str] = []
     for table in tables:
         missing = []
-        for split, path, name, entry in _entries(table):
+        for split, path, name, entry in _entries(table, request.target):
             if path is None:
                 missing.append(name)
             elif entry.cells:
-                entries[split].append(entry)
+                (entries[split] if split else unnamed).append(entry)
         if missing:
             notes.append(f"{table.path} names {len(missing):,} missing: {names.some(missing, 20)}")
         if not _label_columns(table):
             notes.append(f"{table.path} has no column of labels, and is passed over")
+    # A folder train/ whose rows are all alike is a class, as beside bus/.
+    if len({tuple(entry.cells.values()) for entry in entries.get("train", ())}) > 1:
+        held = {entry.path for listed in entries.values() for entry in listed}
+        if strays := [entry.path for entry in unnamed if entry.path not in held]:
+            notes.append(names.note_on_strays(strays))
+    elif unnamed:
+        entries["train"] += unnamed
     if "train" not in entries and len(entries) == 1:
         entries = {"train": entries.popitem()[1]}
     if "train" not in entries:
         raise ValueError(f"{tables[0].path} labels no training images: add a column of labels")
 
     task, classes, labels = read_labels(entries, request)
-    labelled = {path for by_path in labels.values() for path in by_path}
+    labelled = {path for by_path in labels.values() for path in by_path} | set(strays)
     inside = os.path.join(index.root, "")
     if rest := [path.removeprefix(inside) for path in index.paths if path not in labelled]:
         notes.append(f"{len(rest):,} without a label, and left out: {names.some(rest, 20)}")
@@ -233,22 +261,35 @@ def _label_columns(table: LabelTable) -> list[int]:
     ]
 
 
-def _entries(table: LabelTable) -> Iterator[tuple[str, str | None, str, Entry]]:
+def _split_column(table: LabelTable, target: Sequence[str]) -> tuple[int, list[str | None]] | None:
+    """The column that gives each row's split, by name or as a flag such as `is_valid`."""
+    titles = [title(text) for text in table.titles]
+    lone_flag = len(titles) > 1 and sum(name.startswith(("is_", "is ")) for name in titles) <= 1
+    for place, name in enumerate(titles):
+        cells = [cells[place] for _, _, cells in table.rows]
+        if _SPLIT_TITLE.fullmatch(name) and "train" in map(_split_of_folder, cells):
+            return place, [*map(_split_of_folder, cells)]
+        if (flag := _FLAG_TITLE.fullmatch(name)) and lone_flag and name not in map(title, target):
+            split = _split_of_folder(flag[1])
+            splits = {1: split, 0: "test" if split == "train" else "train", None: None}
+            return place, [splits[truth(cell or "0")] for cell in cells]
+    return None
+
+
+def _entries(
+    table: LabelTable, target: Sequence[str]
+) -> Iterator[tuple[str | None, str | None, str, Entry]]:
     """Each row's split, its file if that exists, the name that it gave, and its cells."""
     root = table.images.root
     own = names.parse(os.path.basename(table.path)).split or _split_of(table.path, root)
-    by_column = [
-        place
-        for place, text in enumerate(table.titles)
-        if _SPLIT_TITLE.fullmatch(title(text))
-        and any(_split_of_folder(cells[place]) == "train" for _, _, cells in table.rows)
-    ][:1]
-    kept = [place for place in _label_columns(table) if [place] != by_column]
-    for line, name, cells in table.rows:
-        split = _split_of_folder(cells[by_column[0]]) if by_column else own
+    column, splits = _split_column(table, target) or (None, [own] * len(table.rows))
+    kept = {table.titles[place]: place for place in _label_columns(table) if place != column}
+    if twice := next((text for text in kept if table.titles.count(text) > 1), None):
+        raise ValueError(f"{table.path}: two columns are titled {twice!r}: rename one")
+    for (line, name, cells), split in zip(table.rows, splits, strict=True):
         path = table.images.find(name, table.path, split)
         place = f"{table.path}: line {line}"
-        if by_column and path and not split:
-            raise ValueError(f"{place}: {cells[by_column[0]]!r} is none of train, val and test")
-        entry = Entry(path or "", place, {table.titles[i]: cells[i] for i in kept})
-        yield split or (path and _split_of(path, root)) or "train", path, name, entry
+        if column is not None and path and not split:
+            raise ValueError(f"{place}: {cells[column]!r} is none of train, val and test")
+        entry = Entry(path or "", place, {text: cells[i] for text, i in kept.items()})
+        yield split or (path and _split_of(path, root)), path, name, entry

@@ -109,6 +109,10 @@ def _read_folder(folder: str, request: Request) -> Found:
         return _read_parts(parts, folder, request)
     if request.target not in ((), (BY_FOLDER,)):
         raise ValueError(f"--target names columns, but no table in {folder} names its images")
+    if not has_classes and (workbooks := names.list_folder(folder, r"\.(xls[xm]?|ods)")[1]):
+        raise ValueError(f"{workbooks[0]} is a workbook, which is not read: save it as CSV UTF-8")
+    if not request.target:
+        mask_folders.refuse_unpaired(folder)
     _note_passed_over(folder, set(), request)
     return folders.read_folders(folder, request)
 

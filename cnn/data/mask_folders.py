@@ -1,6 +1,7 @@
 """Folders of images beside folders of their masks, paired by name."""
 
 import glob
+import itertools
 import os
 import re
 import unicodedata
@@ -22,11 +23,13 @@ WHOLE_SIDE, TILE_SIDE = 1024, 512
 
 _DEPTH = 3
 _WORDS = {
-    "images": re.compile(r"(jpeg)?images?|imgs?|inputs?|photos?|frames?|raw|originals?"),
+    "images": re.compile(r"(jpeg)?images?|imgs?|inputs?|photos?|frames?|scans?|raw|originals?"),
     "masks": re.compile(
         r"masks?|labels?|annotations?|gt|seg|segmentation(s|class)?|targets?|trimaps?"
     ),
 }
+_MASK_HINT = re.compile(r"mask|label|annot|seg|truth|gt")
+_FEW_VALUES = 40
 
 Pairs = dict[str, dict[str, str]]  # for each split, the masks by their images
 
@@ -73,6 +76,10 @@ def find_pairs(root: str, notes: list[str]) -> Pairs:
             raise ValueError(f"{several[0]} and {several[1]} pair with the same file: remove one")
         else:
             pairs[split][paths["images"][0]] = paths["masks"][0]
+    if strays := _strays(pairs.get("train", {}), root):
+        notes.append(names.note_on_strays(strays))
+        for image in strays:
+            del pairs["train"][image]
     if not pairs:
         raise ValueError(
             f"no mask in {root} is named as an image is, such as {alone['masks'][0]} and "
@@ -86,16 +93,52 @@ def find_pairs(root: str, notes: list[str]) -> Pairs:
     return pairs if "train" in pairs else {"train": pairs.popitem()[1]}
 
 
+def _strays(pairs: dict[str, str], root: str) -> list[str]:
+    """The images in no split beside a training set. If that is small, it is more likely trains."""
+    named = {
+        image: any(_split_of(path.removeprefix(root)) for path in (image, mask))
+        for image, mask in pairs.items()
+    }
+    strays = [image for image in pairs if not named[image]]
+    return strays if 3 * len(strays) <= 2 * len(pairs) else []
+
+
+def _split_of(path: str) -> str | None:
+    splits = (names.parse(word).split for word in _words(os.path.dirname(path)))
+    return next(filter(None, splits), None)
+
+
 def _key(path: str) -> tuple[str, ...]:
     """A file's split, and the words of its path that it shares with its partner."""
     folder, name = os.path.split(path)
-    splits = [names.parse(word).split for word in _words(folder)]
     words = [word for word in _words(folder) if not names.parse(word).split]
     words += _words(os.path.splitext(name)[0])
     shared = [word for word in words if not any(kind.fullmatch(word) for kind in _WORDS.values())]
-    return next(filter(None, splits), "train"), *(
-        word for word in shared if word not in ("jpeg", "class")
-    )
+    return _split_of(path) or "train", *(word for word in shared if word not in ("jpeg", "class"))
+
+
+def refuse_unpaired(root: str) -> None:
+    """Images and masks in folders of other names must not be learnt as two classes."""
+    folders = names.subfolders(root)
+    for folder in folders:
+        if not _MASK_HINT.search(os.path.basename(folder).lower()):
+            continue
+        for mask in itertools.islice(images_in(folder), 1):
+            stem = glob.escape(os.path.splitext(os.path.basename(mask))[0])
+            others = (glob.escape(other) for other in folders if other != folder)
+            namesakes = [path for other in others for path in glob.glob(f"{other}/{stem}.*")]
+            if namesakes and _has_few_values(mask) and not _has_few_values(namesakes[0]):
+                raise ValueError(
+                    f"{folder} seems to hold the masks of {os.path.dirname(namesakes[0])}: name "
+                    "the two images and masks or, if they are classes, give --target folder"
+                )
+
+
+def _has_few_values(path: str) -> bool:
+    try:
+        return len(np.unique(masks.read_mask(path).values)) <= _FEW_VALUES
+    except UnreadableError:
+        return False
 
 
 def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
@@ -118,7 +161,7 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
 
     count = sum(int(np.prod(-(-np.array(size) // tile))) for size in sizes.values())
     splits, rule = read_files(files, root, request, Tiling(tile, count, cut))
-    channels = 3 if any(m.coloured or m.palette is not None for m, _ in counted.values()) else 1
+    channels = 3 if any(m.coloured or m.palette is not None for m, *_ in counted.values()) else 1
     for split, samples in splits.items():
         paths = [mask_of[files[split][place]] for place in np.unique(samples.labels)]
         count = len(samples.labels)
@@ -137,11 +180,11 @@ def read_pairs(pairs: Pairs, root: str, request: Request) -> Found:
 
 def _survey(
     mask_of: dict[str, str], request: Request
-) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[masks.Mask, Array]]]:
+) -> tuple[dict[str, tuple[int, ...]], dict[str, masks.Count]]:
     """The size of each image that has a usable mask, and each such mask's `count_values`."""
     as_images = request.task == "regression"
 
-    def survey(path: str) -> tuple[tuple[int, ...], tuple[masks.Mask, Array]]:
+    def survey(path: str) -> tuple[tuple[int, ...], masks.Count]:
         mask = masks.read_mask(mask_of[path], fractions=as_images)
         size = mask.values.shape
         with opened(path, path) as image:  # its orientation is known only once it is read

@@ -28,6 +28,8 @@ class Mask(NamedTuple):
 def read_mask(path: str, fractions: bool = False) -> Mask:
     """Nothing is blended or corrected. What is transparent is black, unless a palette says."""
     with opened(path, path) as file:
+        if file.format == "TIFF" and (pages := getattr(file, "n_frames", 1)) > 1:
+            raise UnreadableError(f"{path} is a stack of {pages} pages: save each as its own file")
         image, lossy = upright(file), file.format in ("JPEG", "MPO")
         if image.mode == "P":
             colours = np.zeros((256, 3), np.uint8)
@@ -43,7 +45,7 @@ def read_mask(path: str, fractions: bool = False) -> Mask:
                 values if values.dtype == np.uint8 else values.astype(np.int32), None, False, lossy
             )
         rgba = np.asarray(image.convert("RGBA"))
-        pixels, solid = rgba[..., :3], rgba[..., 3] > rgba[..., 3].max() // 2
+        pixels, solid = rgba[..., :3], _solid(rgba[..., 3])
         if not solid.all():
             # Black on nothing is a drawing too.
             pixels = (pixels if pixels[solid].any() else np.full_like(pixels, 255)) * solid[
@@ -54,25 +56,42 @@ def read_mask(path: str, fractions: bool = False) -> Mask:
         return Mask(_pack(pixels), None, True, lossy)
 
 
+def _solid(alpha: Array) -> Array:
+    """A soft edge is cut in the middle, but an area of one opacity is paint."""
+    if alpha.min() == 255:
+        return alpha > 0
+    corner = alpha[:-1, :-1]
+    even = (corner == alpha[1:, :-1]) & (corner == alpha[:-1, 1:]) & (corner == alpha[1:, 1:])
+    return np.asarray((alpha > alpha.max() // 2) | np.isin(alpha, corner[even & (corner >= 32)]))
+
+
 def _pack(colours: Array) -> Array:
     red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
     return np.asarray(red << 16 | green << 8 | blue)
 
 
-def count_values(mask: Mask) -> tuple[Mask, Array]:
-    """The mask with only its distinct values, and how often each occurs."""
+class Count(NamedTuple):
+    """A mask with only its distinct values, and how many pixels and runs of them each has."""
+
+    mask: Mask
+    pixels: Array
+    runs: Array
+
+
+def count_values(mask: Mask) -> Count:
     flat = mask.values.ravel()
     # Masks are long runs of one value, so the runs are counted in place of the pixels.
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
     values, which = np.unique(flat[starts], return_inverse=True)
-    return mask._replace(values=values), np.bincount(which, np.diff(starts, append=len(flat)))
+    pixels = np.bincount(which, np.diff(starts, append=len(flat)))
+    return Count(mask._replace(values=values), pixels, np.bincount(which))
 
 
 class Legend:
     """The classes of a set of masks, from what `count_values` gave for each by its path."""
 
-    def __init__(self, counted: dict[str, tuple[Mask, Array]]) -> None:
-        masks = [mask for mask, _ in counted.values()]
+    def __init__(self, counted: dict[str, Count]) -> None:
+        masks, *amounts = zip(*counted.values(), strict=True)
         shown = {
             pair
             for mask in masks
@@ -86,20 +105,24 @@ class Legend:
         self._by = "value" if indexed or plain else "grey" if greys else "colour"
         keys = np.concatenate([self._keys(mask) for mask in masks])
         self._values, which = np.unique(keys, return_inverse=True)
-        counts = np.bincount(which, np.concatenate([count for _, count in counted.values()]))
+        counts, runs = (np.bincount(which, np.concatenate(each)) for each in amounts)
+        thin = counts < 2 * runs  # such values lie only along edges
 
         lossy = any(mask.lossy for mask in masks)
-        self._smoothed = self._by != "colour" and _are_smoothed(self._values, counts, lossy)
+        self._smoothed = self._by != "colour" and _are_smoothed(self._values, counts, thin, lossy)
+        blurred = thin.sum() > max(8, 2 * (~thin).sum()) and (~thin).sum() >= 2
         if self._smoothed:
             self._values = np.array([0, 255])
-        elif len(self._values) > (2 if lossy else MAX_CLASSES):
-            worst = max(counted, key=lambda path: len(counted[path][1]))
+        elif blurred or len(self._values) > (2 if lossy else MAX_CLASSES):
+            worst = max(counted, key=lambda path: len(counted[path].runs))
             raise ValueError(
-                f"the masks hold {len(self._values):,} values, {len(counted[worst][1]):,} of them "
-                f"in {worst}: save them as PNG with one value for each class, without smoothing, "
-                "or give --task regression to learn them as images"
+                f"the masks hold {len(self._values):,} values, {len(counted[worst].runs):,} of "
+                f"them in {worst}: save them as PNG with one value for each class, without "
+                "smoothing, or give --task regression to learn them as images"
             )
         values = self._values.tolist()
+        if values == [0, 1, 255]:
+            _refuse_two_scales({path: self._keys(count.mask) for path, count in counted.items()})
         self.classes: list[Any] = [f"#{v:06x}" for v in values] if self._by == "colour" else values
         self.palette = None
         if indexed and not self._smoothed:
@@ -119,10 +142,21 @@ class Legend:
         return np.asarray(np.searchsorted(self._values, keys), np.uint8)
 
 
-def _are_smoothed(values: Array, counts: Array, lossy: bool) -> bool:
+def _are_smoothed(values: Array, counts: Array, thin: Array, lossy: bool) -> bool:
     """Whether these are black and white, blurred at the edges by JPEG or by resizing."""
+    if values[0] != 0 or values[-1] != 255:
+        return False
+    if len(values) >= 5 and thin[1:-1].all() and not thin[-1] and values[-2] >= 128:
+        return True
     between = counts[(values >= 32) & (values < 224)].sum()
     light = counts[values >= 224]
     # A few light values, such as 255 for void beside classes from 0 to 20, are no blur.
-    blurred = len(light) >= (1 if lossy else 8) and values[0] == 0 and values[-1] == 255
+    blurred = len(light) >= (1 if lossy else 8)
     return bool(blurred and between < min(0.3 * counts.sum(), light.sum()))
+
+
+def _refuse_two_scales(values: dict[str, Array]) -> None:
+    """If 1 and 255 never meet in a file, they are more likely one class than a class and void."""
+    ones, whites = ([path for path in values if top in values[path]] for top in (1, 255))
+    if not {*ones} & {*whites}:
+        raise ValueError(f"{ones[0]} marks with 1, and {whites[0]} with 255: use one value in all")

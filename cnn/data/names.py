@@ -38,7 +38,7 @@ class Name(NamedTuple):
 def parse(name: str) -> Name:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     name = re.sub(r"\b([xy])(train|test|val)|\b(train|test|val)([xy])\b", r"\1\3 \2\4", name)
-    name = re.sub(r"\b(train|test|val)(set|data)\b", r"\1 \2", name)
+    name = re.sub(r"\b(train|test|val)(set|data|\d{4})\b", r"\1 \2", name)
     split = role = None
     family: list[str] = []
     for word in reversed(re.findall(r"[^\W_]+", name)):
@@ -53,6 +53,14 @@ def parse(name: str) -> Name:
     elif role is None and family in (["mask"], ["masks"]) and not re.search(r"\.[ct]sv", name):
         role, family = "labels", []
     return Name("-".join(family), split, role)
+
+
+def note_on_strays(paths: Sequence[str]) -> str:
+    """For files beside a named training set, which may be meant to be held out."""
+    return (
+        f"{len(paths):,} in no split, and left out (put train, val or test in the name of their "
+        f"table or folder): {some(paths)}"
+    )
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

@@ -14,7 +14,7 @@ from cnn.data import csvfile
 from cnn.data.csvfile import Line, Row, number, title
 from cnn.data.layout import flat_shape
 from cnn.data.levels import is_whole
-from cnn.data.names import natural_order
+from cnn.data.names import natural_order, some
 from cnn.data.streams import MAX_BYTES
 
 _BLOCK_CELLS = 1 << 20
@@ -48,7 +48,7 @@ class _Body(NamedTuple):
         if len(row.cells) < self.width or row.width > self.width:
             raise ValueError(
                 f"line {row.line} ends at column {row.width}, but the table has {self.width}: "
-                "the row is ragged or the file is cut short; mend or remove it"
+                "the row is ragged or the file is cut short; give every sample one length"
             )
         return row.cells[: self.width]
 
@@ -75,10 +75,17 @@ def read_table(path: str, size: Size, target: Sequence[str] = ()) -> Table:
                     "save it as .npy, which is memory-mapped"
                 )
         values, notes = np.concatenate(parts), list[str]()
+        if body.header and (unread := _unread(body.header.cells, {label, *columns})):
+            notes.append(f"{path}: left out, as no part of a sample: {some(unread)}")
         while _ends_in_summary(values, [text for _, text in labels]):
             notes.insert(0, f"{path}: {labels[-1][0]} sums up the others, and is left out")
             values, labels = values[:-1], labels[:-1]
         return Table(values, None if label is None else csvfile.read_column(labels), notes)
+
+
+def _unread(header: list[str], read: set[int | None]) -> list[str]:
+    others = (text for place, text in enumerate(header) if place not in read)
+    return [text for text in others if not csvfile.INDEX_TITLE.fullmatch(title(text))]
 
 
 def _ends_in_summary(values: Array, labels: list[str]) -> bool:
@@ -111,10 +118,24 @@ def _counts_columns(cells: list[str]) -> bool:
     )
 
 
+def _is_axis(first: Row, others: list[Row]) -> bool:
+    """Whether a row of numbers is a header: a title, and wavelengths or times in order."""
+
+    def in_order(row: Row) -> bool:
+        steps = np.diff([value for cell in row.cells if (value := number(cell)) is not None])
+        return len(steps) >= 7 and bool((steps > 0).all() or (steps < 0).all())
+
+    words = {cell for cell in first.cells if cell and number(cell) is None}
+    alike = (in_order(row) or words & {*row.cells} for row in others)
+    return bool(words and others) and in_order(first) and not any(alike)
+
+
 def _survey(separator: str | None, rows: list[Row]) -> _Body:
     """Find the header and the first row of data, below any title."""
     first = next((index for index, row in enumerate(rows) if _is_data(row.cells)), len(rows))
-    if first < len(rows) and _counts_columns(rows[first].cells):
+    if first < len(rows) and (
+        _counts_columns(rows[first].cells) or _is_axis(rows[first], rows[first + 1 :])
+    ):
         first += 1
     if first == len(rows):
         raise ValueError(
@@ -146,14 +167,14 @@ def _choose_columns(
         raise ValueError(f"--target must name one of its columns, not {', '.join(target)}")
     columns = list(range(body.width))
     if body.header:
-        columns, label = _columns_by_name(body.cells(body.header), label)
+        columns, label = _columns_by_name(body.cells(body.header), label, fits)
     if label is None and len(columns) > 2 and not (fits and fits(len(columns))):
         first, second, last = _cells_in(body, file, [*columns[:2], columns[-1]])
         # Perhaps pandas's index, then the label: only an index has no value twice.
         if not body.header and fits and fits(len(columns) - 2) and len(set(first)) == len(first):
             columns, first = columns[1:], second
         if not fits or fits(len(columns) - 1):
-            label = columns.pop(-1 if _labels_are_last(first, last) else 0)
+            label = columns.pop(-1 if _labels_are_last(first, second, last) else 0)
     if isinstance(size, int) and len(columns) != size:
         raise ValueError(f"it has {len(columns)} columns of values, but the model takes {size}")
     if not columns or (fits and not fits(len(columns))):
@@ -165,15 +186,20 @@ def _choose_columns(
     return columns, label
 
 
-def _columns_by_name(header: list[str], label: int | None) -> tuple[list[int], int | None]:
+def _columns_by_name(
+    header: list[str], label: int | None, fits: Callable[[int], object] | None
+) -> tuple[list[int], int | None]:
+    """The values are the numbered columns: the largest run of them if it fits, and else all."""
     titles = [title(cell) for cell in header]
     columns = [
         i for i, name in enumerate(titles) if i != label and not csvfile.INDEX_TITLE.fullmatch(name)
     ]
-    patterns = {column: re.sub(r"\d+", "0", titles[column]) for column in columns}
-    usual = max(Counter(patterns.values()).items(), key=lambda item: item[1], default=("", 0))[0]
-    pixels = [column for column in columns if patterns[column] == usual]
-    others = [column for column in columns if patterns[column] != usual]
+    patterns = {column: re.sub(r"-?\d+([.,]\d+)?", "0", titles[column]) for column in columns}
+    runs = Counter(pattern for pattern in patterns.values() if "0" in pattern)
+    wanted = {run for run, count in runs.most_common(1) if fits and fits(count)}
+    wanted = wanted or {run for run, count in runs.items() if count > 1}
+    pixels = [column for column in columns if patterns[column] in wanted]
+    others = [column for column in columns if patterns[column] not in wanted]
     if len(others) >= len(pixels) or len({titles[column] for column in pixels}) < len(pixels):
         return columns, label  # the names say nothing about order
     if label is None and others:
@@ -181,7 +207,8 @@ def _columns_by_name(header: list[str], label: int | None) -> tuple[list[int], i
             choices = ", ".join(repr(header[column]) for column in others[:5])
             raise ValueError(f"cannot tell which of {choices} is the label: give --target")
         label = others[0]
-    if "." in usual or usual.startswith("-"):  # times or wavelengths do not sort as names do
+    form, *other_forms = {re.sub(r"\d+", "0", titles[column]) for column in pixels}
+    if other_forms or form.lstrip("-") == "0" or "." in form:  # times do not sort as names do
         return pixels, label
     return sorted(pixels, key=lambda column: natural_order(titles[column])), label
 
@@ -199,14 +226,16 @@ def _cells_in(body: _Body, file: TextIO, columns: list[int]) -> list[list[str]]:
     return [[cell.strip(' "') for cell in column] for column in zip(*cells, strict=True)]
 
 
-def _labels_are_last(firsts: list[str], lasts: list[str]) -> bool:
+def _labels_are_last(firsts: list[str], seconds: list[str], lasts: list[str]) -> bool:
     """Labels come first, as on Kaggle, unless only the last column can be what they are."""
-    first, last = ({number(cell) for cell in set(cells)} for cells in (firsts, lasts))
+    first, second, last = ({*map(number, set(cells))} for cells in (firsts, seconds, lasts))
     if None in first or None in last:
         return None not in first and "" not in lasts
     numbered = 2 <= len(last) <= 100 and last <= set(range(-1, 2 * len(last) + 2))
-    fractions = any(value and value % 1 for value in first)
-    return numbered and (fractions or len(first) == 1 or len(first) > 2 * len(last) + 8)
+    fractions = [any(value and value % 1 for value in values) for values in (first, second, last)]
+    if fractions == [True, True, False] and len(last) > 1:
+        return True
+    return numbered and (fractions[0] or len(first) == 1 or len(first) > 2 * len(last) + 8)
 
 
 def _parse_tidy(

@@ -167,6 +167,10 @@ class Task(ABC):
         """One answer as a Pillow image, or None if it is not shaped like one."""
         return None
 
+    def saved_picture(self, answer: Array) -> Any:
+        """The same for a file, which must keep the values more than show them."""
+        return self.picture(answer)
+
     def names(self, count: int) -> list[Any]:
         """What each of `count` outputs stands for."""
         if self.classes is not None and len(self.classes) != count:
@@ -210,8 +214,9 @@ def mean_of(values: Sequence[float | None]) -> float:
 
 
 def places(given: Sequence[Any], classes: Sequence[Any]) -> Array:
-    """Where each of `given` stands in `classes`, or -1. A folder names 7 as "7"."""
-    index = {str(label): place for place, label in enumerate(classes)}
+    """Where each of `given` stands in `classes`, or -1. A folder names 7 as "7" or "07"."""
+    texts = {str(label): place for place, label in enumerate(classes)}
+    index = {str(int(text)): place for text, place in texts.items() if text.isdecimal()} | texts
     index |= {label: place for place, label in enumerate(classes)}
     return np.array([index.get(label, index.get(str(label), -1)) for label in given], np.int64)
 

@@ -32,13 +32,14 @@ class Regression(Task):
 
     With `pixels`, the targets are 8-bit images, which the network learns as 0 to 1. With `logits`,
     its outputs pass through a sigmoid first. `squeezed` targets have no axis for their one output.
-    `white` says how to draw images that are not `pixels`.
+    `white` says how to draw images that are not `pixels`, and a PNG file cannot hold `amounts`.
     """
 
     pixels: bool = False
     logits: bool = False
     squeezed: bool = False
     white: int = 1
+    amounts: bool = False
 
     name = "regression"
     measure_names = ("mean_absolute_error", "root_mean_squared_error")
@@ -52,9 +53,9 @@ class Regression(Task):
         squeezed = len(targets.shape) < len(lesson.output_shape)
         highest = targets.highest if lesson.per_pixel else 1
         white = next((top for top in (1, 255) if highest < 1.3 * top), 65535)  # with overshoot
-        task = cls(
-            lesson.classes or known, pixels and not targets.only(0, 1), logits, squeezed, white
-        )
+        amounts = targets.lowest < -0.3 or highest > 65535 or (white > 1 and not targets.whole)
+        pixels = pixels and not targets.only(0, 1)
+        task = cls(lesson.classes or known, pixels, logits, squeezed, white, amounts)
         task.names(lesson.output_shape[0])
         return task
 
@@ -166,6 +167,14 @@ class Regression(Task):
         top = 65535 if white > 255 and len(answer) == 1 else 255  # Pillow has no 16-bit colour
         levels = np.rint(np.clip(answer * (top / white), 0, top)).astype(np.min_scalar_type(top))
         return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
+
+    def saved_picture(self, answer: Array) -> Any:
+        from PIL import Image
+
+        picture = self.picture(answer)
+        if self.amounts and picture and picture.mode != "RGB":
+            return Image.fromarray(answer.reshape(answer.shape[-2:]))
+        return picture
 
 
 def _plain(row: Array) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array
+from cnn.data.levels import is_whole
 
 MAX_DISTINCT = 1 << 12  # of the values in masks and rows; single labels have no limit
 
@@ -19,7 +20,7 @@ class Survey:
         self.dtype = np.dtype(bool)
         self.distinct: set[Any] | None = set()  # None once there are too many
         self.rows_sum_to_one = True
-        self.highest = -math.inf  # of those that have a mean
+        self.lowest, self.highest, self.whole = math.inf, -math.inf, True  # of those with a mean
         self._count = 0
         self._origin: Any = None  # sums are taken from here, so that large values keep their digits
         self._sums: Any = 0.0
@@ -47,7 +48,9 @@ class Survey:
 
     def _add_moments(self, block: Array) -> None:
         values = block.astype(np.float64)
+        self.lowest = min(self.lowest, float(values.min()))
         self.highest = max(self.highest, float(values.max()))
+        self.whole = self.whole and is_whole(block)
         self.rows_sum_to_one &= bool((np.abs(values.sum(axis=1) - 1) < 1e-3).all())
         # Columns of a table and channels of an image each have their own. A bare plane has one.
         columns = values.shape[1] if values.ndim != 3 else 1

@@ -231,3 +231,92 @@ def test_a_column_of_names_or_ids_that_repeat_holds_labels(tmp_path, title):
 def test_a_table_still_names_images_that_were_all_converted(tmp_path):
     data = load(tmp_path, table(["file", "label"], files("{:03}.jpg"), KINDS))
     assert_holds(data, data.train, X, KINDS)
+
+
+SHUFFLED = np.random.default_rng(0).permutation(24)
+
+
+@pytest.mark.parametrize("header", [["", "image_id"], ["No", "id"], ["id", "Photo Nr"]])
+def test_row_numbers_are_not_taken_for_the_images_names(tmp_path, header):
+    kinds = [KINDS[index] for index in SHUFFLED]
+    data = load(tmp_path, table([*header, "label"], range(24), SHUFFLED, kinds), "{}.png")
+    assert_holds(data, data.train, X[SHUFFLED], kinds)
+
+
+def test_two_untitled_columns_that_could_name_the_images_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="columns 1 and 2 could each name the images"):
+        load(tmp_path, table(["Nr", "Bild", "label"], range(24), SHUFFLED, KINDS), "{}.png")
+
+
+def test_a_table_beside_the_training_table_is_not_trained_on(tmp_path):
+    write(tmp_path / "holdout.csv", table(["file", "label"], files()[18:], KINDS[18:]).encode())
+    data = load(tmp_path, table(["file", "label"], files()[:18], KINDS[:18]), name="train.csv")
+    assert_holds(data, data.train, X[:18], KINDS[:18])
+    assert "6 in no split" in data.notes[0] and "018.png" in data.notes[0]
+
+
+def test_a_class_called_train_is_no_split(tmp_path):
+    kinds = ["train"] * 16 + ["bus"] * 8
+    for image, kind, name in zip(X, kinds, files(), strict=True):
+        write_image(tmp_path / kind / name, image)
+    path = write(tmp_path / "labels.csv", table(["file", "label"], files(), kinds).encode())
+    assert len(load_dataset(path).train) == 24
+
+
+def test_a_split_may_have_a_year(tmp_path):
+    write(tmp_path / "val2017.csv", table(["file", "label"], files()[18:], KINDS[18:]).encode())
+    data = load(tmp_path, table(["file", "label"], files()[:18], KINDS[:18]), name="train2017.csv")
+    assert_holds(data, data.validation, X[18:], KINDS[18:])
+
+
+@pytest.mark.parametrize(
+    ("title", "flags", "split"),
+    [("is_valid", [False, True], "validation"), ("is test", [0, 1], "test"),
+     ("is_train", [1, 0], "test")],
+)  # fmt: skip
+def test_a_column_of_flags_may_give_the_split(tmp_path, title, flags, split):
+    data = load(tmp_path, table(["file", "animal", title], files(), KINDS, np.repeat(flags, 12)))
+    assert_holds(data, data.train, X[:12], KINDS[:12])
+    assert_holds(data, getattr(data, split), X[12:], KINDS[12:])
+
+
+@pytest.mark.parametrize("titles", [["is_valid"], ["is_car", "is_train"]])
+def test_such_a_column_may_be_a_label(tmp_path, titles):
+    data = load(tmp_path, table(["file", *titles], files(), *FLAGS.T[: len(titles)]))
+    assert len(data.train) == 24
+
+
+def test_a_row_for_each_label_keeps_labels_of_two_words(tmp_path):
+    text = table(["file", "label"], files() * 2, ["stop sign"] * 24 + ["red car", "bus"] * 12)
+    assert load(tmp_path, text, task="multilabel").classes == ["bus", "red car", "stop sign"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "separator", "message"),
+    [
+        (["tags"], ['"1,3"', "2", '"2,3"'], ",", "one class or several labels"),
+        (["Preis"], ["950", "1.200", "12.525"], ";", "thousands or a fraction"),
+        (["size", "size"], ["1.5,2.5"] * 3, ",", "two columns are titled 'size'"),
+    ],
+)
+def test_ambiguous_cells_are_refused(tmp_path, header, cells, separator, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, table(["file", *header], files(), cells * 8, separator=separator))
+
+
+def test_titles_that_differ_only_in_case_are_two_columns(tmp_path):
+    small, large = np.arange(24) + 0.5, np.arange(24) + 100.5
+    text = table(["file", "d", "D"], files(), small, large)
+    assert load(tmp_path, text).classes == ["d", "D"]
+    np.testing.assert_array_equal(load(tmp_path, text, target="d").train.labels[:, 0], small)
+
+
+@pytest.mark.parametrize("first", ["cat", "cat;dog"])
+def test_a_spreadsheets_error_is_no_class(tmp_path, first):
+    data = load(tmp_path, table(["file", "label"], files(), [first, "dog", "#N/A", "N/A"] * 6))
+    assert data.classes == ["cat", "dog"] and "12 without a label" in data.notes[0]
+
+
+def test_a_workbook_is_to_be_saved_as_csv(tmp_path):
+    with pytest.raises(ValueError, match=r"labels.xlsx .* CSV"):
+        load(tmp_path, "PK", name="labels.xlsx")

@@ -170,3 +170,60 @@ def test_class_folders_may_be_named_after_masks_or_images(tmp_path, classes):
     write_pairs(tmp_path, Image.fromarray, *(f"train/{name}/{{}}.png" for name in classes))
     write_image(tmp_path / "test/0.png", X[0])
     assert load_dataset(tmp_path).classes == classes
+
+
+def test_pairs_beside_the_training_set_are_not_trained_on(tmp_path):
+    for split in "train", "holdout":
+        write_pairs(tmp_path / split)
+    data = load_dataset(tmp_path)
+    assert len(data.train) == 6 and "6 in no split" in data.notes[0]
+
+
+@pytest.mark.parametrize(("image", "mask"), [("ct", "masks"), ("images", "masks_png"),
+                                             ("train", "trainannot")])  # fmt: skip
+def test_masks_in_folders_of_other_names_are_not_a_class(tmp_path, image, mask):
+    write_pairs(tmp_path, image=image + "/{}.png", mask=mask + "/{}.png")
+    with pytest.raises(ValueError, match=f"{mask} seems to hold the masks of .*{image}: name"):
+        load_dataset(tmp_path)
+    assert load_dataset(tmp_path, target="folder").task == "classification"
+
+
+def test_a_stack_of_masks_is_refused(tmp_path):
+    write_pairs(tmp_path, mask="masks/{}.tif")
+    first, *others = map(Image.fromarray, INDICES)
+    for path in (tmp_path / "masks").iterdir():
+        first.save(path, save_all=True, append_images=others)
+    with pytest.raises(ValueError, match="stack of 6 pages"):
+        load_dataset(tmp_path)
+
+
+def halved_disc(colour, resampling):
+    ys, xs = np.mgrid[:32, :48]
+    disc = np.multiply.outer(np.hypot(ys - 15.3, xs - 22.6) < 13, colour).astype(np.uint8)
+    return Image.fromarray(disc).resize((24, 16), resampling)
+
+
+def test_a_mask_that_was_halved_is_cut_at_mid_grey(tmp_path):
+    write_pairs(tmp_path, lambda _: halved_disc(255, Image.Resampling.BOX))
+    data = load_dataset(tmp_path)
+    assert data.classes == [0, 255]
+    assert (data.train.labels == (np.array(halved_disc(255, Image.Resampling.BOX)) > 127)).all()
+
+
+def test_blurred_edges_between_colours_are_no_classes(tmp_path):
+    write_pairs(tmp_path, lambda _: halved_disc([255, 0, 0], Image.Resampling.BILINEAR))
+    with pytest.raises(ValueError, match="without smoothing"):
+        load_dataset(tmp_path)
+
+
+def test_masks_of_ones_beside_masks_of_255_are_refused(tmp_path):
+    tops = iter(np.uint8([1, 255] * 3))
+    write_pairs(tmp_path, lambda indices: Image.fromarray((indices > 0) * next(tops)))
+    with pytest.raises(ValueError, match=r"0.png marks with 1, and .*1.png with 255"):
+        load_dataset(tmp_path)
+
+
+def test_a_class_may_be_painted_translucent(tmp_path):
+    colours = np.uint8([(0, 0, 0, 0), (0, 128, 0, 100), (200, 0, 30, 255)])
+    write_pairs(tmp_path, lambda indices: Image.fromarray(colours[indices]))
+    np.testing.assert_array_equal(load_dataset(tmp_path).train.labels, INDICES)

@@ -59,3 +59,43 @@ def test_rows_may_be_labelled_with_amounts(tmp_path):
     data = load_dataset(tmp_path, signals=True)
     assert data.task == "regression"
     np.testing.assert_allclose(data.train.labels, ROWS[:, :1] / 7)
+
+
+def load_table(folder, header, *columns, **options):
+    rows = [header] * bool(header) + np.column_stack(columns).tolist()
+    (folder / "set.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    return load_dataset(folder, signals=True, **options)
+
+
+@pytest.mark.parametrize(
+    "titles",
+    [
+        [f"gyro{i}" for i in range(20)] + [f"acc{i}" for i in range(10)],
+        [f"t{i}" for i in range(-8, 22)],
+        list(range(400, 460, 2)),
+        list(range(4000, 3880, -4)),
+    ],
+    ids=["two sensors", "before a trigger", "wavelengths", "wavenumbers"],
+)
+@pytest.mark.parametrize("target", ["class", "wood"])
+def test_a_signal_keeps_all_its_columns_in_order(tmp_path, titles, target):
+    data = load_table(tmp_path, [target, *titles], np.where(LABELS > 0, "oak", "ash"), ROWS)
+    np.testing.assert_array_equal(data.train.images[:, 0], ROWS)
+    assert data.classes == ["ash", "oak"]
+
+
+def test_a_column_that_is_no_part_of_the_signal_is_left_out_and_named(tmp_path):
+    titles = ["subject", "label", *(f"{axis}{i}" for axis in "xyz" for i in range(10))]
+    data = load_table(tmp_path, titles, np.arange(12), LABELS, ROWS)
+    np.testing.assert_array_equal(data.train.images[:, 0], ROWS)
+    assert "subject" in data.notes[0]
+
+
+def test_a_rising_signal_in_the_first_row_is_no_header(tmp_path):
+    rows = np.vstack([np.arange(30), ROWS[1:]])
+    assert len(load_table(tmp_path, [], np.where(LABELS > 0, "noise", "ramp"), rows).train) == 12
+
+
+def test_whole_numbers_after_fractions_are_the_labels(tmp_path):
+    data = load_table(tmp_path, [], ROWS, [10, 20, 50] * 4, task="classification")
+    assert data.classes == [10, 20, 50]

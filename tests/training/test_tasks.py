@@ -7,8 +7,9 @@ from sklearn import metrics
 from support.training import discs, fitted, pixel_model
 
 import cnn
+from cnn.app.cli import main
 from cnn.data import rows
-from cnn.tasks.base import sigmoid
+from cnn.tasks.base import places, sigmoid
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((200, 3)).astype(np.float32)
@@ -205,6 +206,19 @@ def test_images_as_targets_are_answered_on_their_own_scale(loss, targets, tolera
     assert np.abs(answers - targets).mean() < tolerance
     drawn = np.array(model.get_task().picture(answers[0]), float)
     assert np.abs(drawn / gain - targets[0]).mean() < 1.5 * tolerance
+
+
+@pytest.mark.parametrize("depths", [IMAGES / 40 + 2, IMAGES - 100.0])
+def test_predicted_amounts_are_saved_with_their_fractions_and_signs(depths, tmp_path):
+    model = fitted(pixel_model(1), IMAGES, depths, loss=cnn.MSELoss(), batch_size=4).model
+    model.save(path := str(tmp_path / "model.safetensors"))
+    Image.fromarray(IMAGES[0, 0]).save(image := str(tmp_path / "a.png"))
+    main(["predict", path, image, "--out", str(tmp_path / "out")])
+    np.testing.assert_array_equal(Image.open(tmp_path / "out/a.tif"), model.predict(image)[0][0])
+
+
+def test_a_table_of_numbers_meets_folders_with_leading_zeros():
+    assert places([10, 1, 2], ["01", "02", "10"]).tolist() == [2, 0, 1]
 
 
 @pytest.mark.parametrize(

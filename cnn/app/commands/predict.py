@@ -46,7 +46,7 @@ def _show(model: Module, batch: Batch, arguments: argparse.Namespace) -> None:
     for index, (place, record) in enumerate(zip(_places(batch), batch.records, strict=True)):
         saved = {}
         if arguments.out:
-            if (picture := batch.task.picture(answers[index])) is None:
+            if (picture := batch.task.saved_picture(answers[index])) is None:
                 raise ValueError("--out is for masks and images, which this model does not give")
             saved["out"] = _save(picture, place, arguments.out, arguments.files)
         if arguments.save_inputs:
@@ -75,7 +75,7 @@ def _as_seen(model: Module, batch: Batch, index: int) -> Any:
 
 
 def _save(picture: Any, place: dict[str, Any], folder: str, roots: list[str]) -> str:
-    """Write a PNG file under the input's name, in its subfolders below any of `roots`.
+    """Write an image file under the input's name, in its subfolders below any of `roots`.
 
     A file that is there, which may be an input or a true mask, is never replaced.
     """
@@ -85,9 +85,10 @@ def _save(picture: Any, place: dict[str, Any], folder: str, roots: list[str]) ->
     stem = os.path.join(os.path.expanduser(folder), stem)
     stem += f"-{place['row']}" if "row" in place else ""
     os.makedirs(os.path.dirname(stem), exist_ok=True)
-    path, copies = f"{stem}.png", 1
+    suffix = "tif" if picture.mode == "F" else "png"
+    path, copies = f"{stem}.{suffix}", 1
     while os.path.lexists(path):
-        path = f"{stem}.{(copies := copies + 1)}.png"
+        path = f"{stem}.{(copies := copies + 1)}.{suffix}"
     with open(path, "xb") as out:
-        picture.save(out, "PNG")
+        picture.save(out)
     return path
