@@ -95,6 +95,8 @@ FOLLOWED = {
     "moments": lambda self, x: torch.mul(*torch.var_mean(x, (2, 3), unbiased=False)),
     "limits": lambda self, x: (x.clamp_max(0.5).abs() + 1).reciprocal() + x.data,
     "maximum": lambda self, x: torch.max(x, 1, keepdim=True)[0] + x.min(dim=1).values[:, None],
+    "constant limit": lambda self, x: torch.max(x, torch.tensor(1)).to(x),
+    "local response": lambda self, x: nn.LocalResponseNorm(3, 0.5)(x),
     "matrix and vector": lambda self, x: x @ x[:, :, 0, :, None].softmax(2),
 }
 
@@ -131,7 +133,7 @@ REFUSED = {
     "div is not supported with": lambda self, x: torch.div(x, 2, rounding_mode="floor"),
     "'bicubic'": lambda self, x: F.interpolate(x, scale_factor=2, mode="bicubic"),
     "branch on a tensor's values": lambda self, x: x if x[:, 0, 0, 0] > 0 else -x,
-    "whole number": lambda self, x: torch.max(x, torch.tensor(1)),
+    "give expand its sizes as one tuple": lambda self, x: torch.ones(8).expand(x.size(0), 4, 6, 8),
     "mix the samples": lambda self, x: x - x.mean(0),
     "cannot become float16": lambda self, x: x.to(torch.float16),
     "draws random numbers": lambda self, x: x + torch.randn(8),
@@ -203,6 +205,39 @@ def test_frozen_weights_and_frozen_statistics_are_kept_apart(norm, learns, measu
     model = cnn.from_torch(module, SHAPE)
     assert_same_training(model, module)
     assert model.grads.keys() == {k for k, p in module.named_parameters() if p.requires_grad}
+
+
+def test_a_train_method_that_freezes_statistics_is_obeyed():
+    class Freezing(Net):
+        def train(self, mode=True):
+            super().train(mode)
+            self.block.norm.eval()
+            return self
+
+    module = Freezing(lambda self, x: self.norm(x), norm=nn.BatchNorm2d(4))
+    assert_same_training(cnn.from_torch(module, SHAPE), module.train())
+
+
+def test_a_count_in_an_attribute_is_refused_and_a_remembered_number_is_not():
+    def fading_in(self, x):
+        self.steps += self.training
+        return x * min(1, self.steps / 10)
+
+    def remembering(self, x):
+        self.steps = x.ndim
+        return x
+
+    with pytest.raises(ValueError, match=r"cannot count in block\.steps"):
+        cnn.from_torch(Net(fading_in, steps=0), SHAPE)
+    assert cnn.from_torch(Net(remembering, steps=0), SHAPE)(X).shape == X.shape
+
+
+@pytest.mark.parametrize("name", ["classes", "seed", "task"])
+def test_a_layer_may_be_named_as_an_attribute_of_models_is(tmp_path, name):
+    module = nn.Sequential()
+    module.add_module(name, nn.Conv2d(4, 2, 1))
+    cnn.from_torch(module, SHAPE).save(path := tmp_path / "model.safetensors")
+    np.testing.assert_allclose(cnn.load(path)(X), module(torch.tensor(X)).detach(), 1e-4, 1e-5)
 
 
 def hand_written_drop_path(self, x):

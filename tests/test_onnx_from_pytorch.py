@@ -214,6 +214,14 @@ def test_what_no_layer_does_is_refused_by_name(module, message, tmp_path):
         cnn.load(path)
 
 
+def test_a_pool_that_the_exporter_fitted_to_the_image_fixes_its_size(tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 4, 1), Apply(lambda x: functional.avg_pool2d(x, 7)))
+    model = cnn.load(export(module.eval(), tmp_path / "net.onnx", 1, (3, 7, 7), dynamo=False))
+    assert_same(model, in_pytorch(module), batch(2, (3, 7, 7)))
+    with pytest.raises(ValueError, match="recorded for samples of shape"):
+        model(batch(2, (3, 10, 10)))
+
+
 def test_a_network_exported_for_training_is_refused(tmp_path):
     module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
     mode = torch.onnx.TrainingMode.TRAINING

@@ -14,6 +14,7 @@ Pair = tuple[int, int]
 Sizes = int | Sequence[int]  # one for every axis, or one for each
 
 LARGEST = 2**31 - 1
+TASK_NAMES = ("classification", "multilabel", "regression", "segmentation")
 
 
 def whole_number(name: str, value: object, low: int = 1, high: int = LARGEST) -> int:

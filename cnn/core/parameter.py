@@ -9,18 +9,21 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from cnn.core import runtime
 from cnn.core.arrays import FLOAT32, Array, allocate, check_size
+from cnn.core.filling import Fillable
 from cnn.core.runtime import clock
 
 ROW_MULTIPLE = 16  # the widest vector of any kernel set
 CACHED_VALUES = 2**18
 
 
-class Parameter:
+class Parameter(Fillable):
     """A bare weight of a `Module`: a float32 copy of `value`, which training updates.
 
     `storage` has padded rows. It holds a convolution's OIHW weights in HWIO order, and a 1-D
     convolution's as if they had a width of 1.
     """
+
+    shape: tuple[int, ...]
 
     def __init__(self, value: ArrayLike, requires_grad: bool = True) -> None:
         array = np.asarray(value)
@@ -153,6 +156,43 @@ class Parameter:
             values = self.value
             self.dtype, self._storage = np.dtype(np.float64), None
             self.value[...] = values
+
+
+class Reading(Fillable, np.ndarray[Any, Any]):
+    """What `layer.weight` gives: a read-only copy, whose `Fillable` methods reach its `source`."""
+
+    source: Parameter | None = None  # a part or a copy of it has none
+
+    @classmethod
+    def of(cls, parameter: Parameter) -> Self:
+        reading = np.asarray(parameter).view(cls)
+        reading.source = parameter
+        return reading
+
+    def assign(self, value: ArrayLike) -> None:
+        if self.source is None:
+            self[...] = value
+        else:
+            self.source.assign(value)
+
+    @property
+    def frozen(self) -> bool:
+        return not (self.source and self.source.trainable)
+
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        if self.source is None:
+            raise AttributeError("only a whole weight can be frozen")
+        self.source.frozen = value
+
+    def __array_wrap__(self, array: Any, *_: Any, **__: Any) -> Any:
+        return np.asarray(array)[()]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
 
 
 def mark_changed(parameters: Iterable[Parameter]) -> None:

@@ -5,14 +5,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from cnn.core.arguments import choice, whole_number
+from cnn.core.arguments import TASK_NAMES, choice, whole_number
 from cnn.data import names, search
 from cnn.data.dataset import Dataset, Split
 from cnn.data.pictures import MAX_SIDE, Picture
 from cnn.data.rule import InputRule
 from cnn.data.samples import Found, Request
 from cnn.data.stored import read_stored
-from cnn.data.targets import TASKS, read_targets
+from cnn.data.targets import read_targets
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 BY_FOLDER = "folder"
@@ -42,7 +42,7 @@ def load_dataset(
     if image_size is not None:
         _check_image_size(image_size, rule.picture if rule else picture)
     if task is not None:
-        choice("task", task, *TASKS)
+        choice("task", task, *TASK_NAMES)
     columns = (target,) if isinstance(target, str) else tuple(target or ())
     rule = rule if rule and rule.shape else None
     signals = signals or bool(rule and len(rule.shape) == 2)

@@ -171,7 +171,9 @@ def _choose_columns(
     if label is None and len(columns) > 2 and not (fits and fits(len(columns))):
         first, second, last = _cells_in(body, file, [*columns[:2], columns[-1]])
         # Perhaps pandas's index, then the label: only an index has no value twice.
-        if not body.header and fits and fits(len(columns) - 2) and len(set(first)) == len(first):
+        counts = len(first) > 4 and [*map(number, first)] == [*range(len(first))]
+        room = fits(len(columns) - 2) if fits else counts and len({*second}) <= len(second) / 2
+        if not body.header and room and len(set(first)) == len(first):
             columns, first = columns[1:], second
         if not fits or fits(len(columns) - 1):
             label = columns.pop(-1 if _labels_are_last(first, second, last) else 0)

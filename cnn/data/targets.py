@@ -11,7 +11,6 @@ from cnn.data.levels import is_whole
 from cnn.data.rows import blocks, collect
 from cnn.data.samples import Samples
 
-TASKS = ("classification", "multilabel", "regression", "segmentation")
 _MAX_MASK_CLASSES = 256
 
 

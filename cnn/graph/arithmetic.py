@@ -14,6 +14,7 @@ from cnn.graph.trace import TraceError
 
 Dims = int | tuple[int, ...] | list[int] | None
 Number = int | float | Size | np.number
+Operand = Symbol | Parameter | np.ndarray | float  # what `max` does not take for an axis
 UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 
 
@@ -178,11 +179,11 @@ class Arithmetic(Symbol):
 
     @numpy_names
     def max(self, dim: Any = None, keepdim: bool = False) -> Any:
-        return self.maximum(dim) if isinstance(dim, Symbol) else Extremes(self.amax(dim, keepdim))
+        return self.maximum(dim) if isinstance(dim, Operand) else Extremes(self.amax(dim, keepdim))
 
     @numpy_names
     def min(self, dim: Any = None, keepdim: bool = False) -> Any:
-        return self.minimum(dim) if isinstance(dim, Symbol) else Extremes(self.amin(dim, keepdim))
+        return self.minimum(dim) if isinstance(dim, Operand) else Extremes(self.amin(dim, keepdim))
 
     @numpy_names
     def var(

@@ -35,7 +35,8 @@ def numpy_names(function: Function) -> Function:
 
 def check_place(*places: Any) -> None:
     """Refuses any dtype or device but ours."""
-    if others := {*map(str, places)} - {Symbol.dtype, Symbol.device}:
+    named = {str(place) for place in places if not isinstance(place, Symbol)}
+    if others := named - {Symbol.dtype, Symbol.device}:
         raise TraceError(f"tensors are float32 on the CPU, and cannot become {min(others)}")
 
 
@@ -176,6 +177,8 @@ class Symbol:
 
     def float(self) -> Self:
         return self
+
+    cpu = float
 
     def type_as(self, other: Any) -> Self:
         return self

@@ -75,6 +75,11 @@ class Tensor(Arithmetic):
         axes[first], axes[second] = second, first
         return self._view("permute", axes=axes)
 
+    def movedim(self, source: int, destination: int) -> Self:
+        dims = list(range(self.ndim))
+        dims.insert(destination % self.ndim, dims.pop(source))
+        return self.permute(dims)
+
     def expand(self, *sizes: Any) -> Self:
         sizes = listed(sizes)
         batched = self.batched or sizes[0] is BATCH
@@ -99,6 +104,10 @@ class Tensor(Arithmetic):
         for axis, count in enumerate(sizes[batched:]):
             x = x.emit("cat", *[x] * (count - 1), axis=axis) if count != 1 else x
         return type(self)(x.node, batched)
+
+    def repeat_interleave(self, repeats: int, dim: int) -> "Tensor":
+        dim %= self.ndim
+        return stack([self] * int(repeats), dim + 1).flatten(dim, dim + 1)
 
     def new_zeros(self, *size: Any) -> Self:
         size = listed(size)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
+from cnn.core.arguments import TASK_NAMES
 from cnn.models import ends
 from cnn.models.network import Network
+from cnn.nn.base import Layer
 
 if TYPE_CHECKING:
     from cnn.data.pictures import Picture
@@ -21,6 +23,15 @@ class Meaning(Network):
     classes: list[Any] | None = None  # what each output stands for
     input_rule: InputRule | None = None
     _task_options: tuple[str, dict[str, Any]] = ("", {})  # the rest of the task of that name
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "classes" and isinstance(value, int | Layer):
+            raise AttributeError("a model's classes are a list: keep this under another name")
+        if name == "task" and value not in (None, *TASK_NAMES):
+            raise AttributeError(
+                f"a model's task is one of {', '.join(TASK_NAMES)}: keep this under another name"
+            )
+        super().__setattr__(name, value)
 
     def get_task(self) -> Task:
         """The object that measures this model's outputs, and turns them into answers."""

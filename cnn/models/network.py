@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from cnn.core import draws
 from cnn.core.arguments import Shape, choice, sample_shapes, whole_number
 from cnn.core.arrays import as_batches
 from cnn.core.parameter import Parameter
@@ -13,7 +14,6 @@ from cnn.graph import shapes
 from cnn.graph.node import Graph
 from cnn.graph.trace import current
 from cnn.models.recording import last_call
-from cnn.nn import draws
 from cnn.nn.base import Layer, new_runner
 from cnn.nn.containers import Container
 from cnn.nn.tracing import trace_layer
@@ -69,8 +69,8 @@ class Network(Container, metaclass=Finished):
                 layer._seed.value = layer._seed.value or (self.seed, index, 1)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "classes" and isinstance(value, int | Layer):
-            raise AttributeError("a model's classes are a list: keep this under another name")
+        if name in ("seed", "input_shape") and isinstance(value, Layer):
+            raise AttributeError(f"every model has its {name}: keep this under another name")
         super().__setattr__(name, value)
 
     def apply(self, fn: Callable[[Layer], object]) -> Self:

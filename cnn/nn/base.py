@@ -11,11 +11,10 @@ from numpy.typing import ArrayLike
 from cnn.core import runtime
 from cnn.core.arguments import sample_shapes
 from cnn.core.arrays import Array
-from cnn.core.parameter import Parameter
+from cnn.core.parameter import Parameter, Reading
 from cnn.graph.node import Graph
 from cnn.graph.tensor import Tensor
 from cnn.graph.trace import TraceError, current
-from cnn.nn.init import readable
 from cnn.nn.tracing import call_layer, trace_layer
 from cnn.nn.tree import Tree, check_match
 
@@ -225,7 +224,7 @@ class Layer(Tree):
         if "_parameters" in vars(self) and (parameter := self._weight(name)) is not None:
             if current.get() is not None:
                 return Tensor.of(parameter)
-            return parameter if self._is_container else readable(parameter)
+            return parameter if self._is_container else Reading.of(parameter)
         raise self._no_attribute(name)
 
     def _no_attribute(self, name: str) -> AttributeError:
@@ -263,7 +262,8 @@ class Layer(Tree):
                 "put it in a cnn.Module, whose forward calls it"
             )
         else:
-            self._children.pop(name, None)
+            if not hasattr(type(self), name):  # an imported layer may be called `classes`
+                self._children.pop(name, None)
             super().__setattr__(name, value)
         self._changed()
 
@@ -295,7 +295,8 @@ class Layer(Tree):
             raise ValueError(f"a layer's name must be text without a dot, not {name!r}")
         if module is self or (module._children and any(one is self for one in module.modules())):
             raise ValueError(f"layer {name} holds the layer that it would be put in")
-        vars(self).pop(name, None)
+        if not hasattr(type(self), name):
+            vars(self).pop(name, None)
         self._children[name] = module
         self._changed()
 

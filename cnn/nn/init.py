@@ -4,59 +4,43 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cnn.core.arguments import choice
-from cnn.core.arrays import Array
-from cnn.core.parameter import Parameter
+from cnn.core.draws import generator
+from cnn.core.filling import Fillable
+from cnn.core.parameter import Reading
 from cnn.graph import trace
-from cnn.nn.draws import generator
 
 GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 UNIT_GAINS = ("linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "sigmoid")
 
 
-class _Copy(np.ndarray[Any, Any]):
-    source: Parameter
-
-
-def readable(parameter: Parameter) -> Array:
-    """A read-only copy, whose `base` leads back to `parameter`."""
-    copy = _Copy(parameter.shape, parameter.dtype)
-    copy[...], copy.source, copy.flags.writeable = parameter.value, parameter, False
-    return np.asarray(copy)
-
-
-def _fill(tensor: Any, values: ArrayLike) -> Any:
+def _fillable(tensor: Any) -> Fillable:
     if trace.current.get() is not None:
         raise trace.TraceError("forward cannot change a weight in place")
-    tensor = tensor.obj if isinstance(tensor, memoryview) else tensor  # as in layer.weight.data
-    target = getattr(getattr(tensor, "base", None), "source", tensor)
-    if isinstance(target, Parameter):
-        target.assign(values)
-    else:
-        target[...] = values
-    return target
+    if isinstance(tensor, Reading) and tensor.source:
+        return tensor.source
+    return tensor if isinstance(tensor, Fillable) else np.asarray(tensor).view(Reading)
 
 
 def constant_(tensor: Any, val: float) -> Any:
-    return _fill(tensor, val)
+    return _fillable(tensor).fill_(val)
 
 
 def zeros_(tensor: Any) -> Any:
-    return _fill(tensor, 0)
+    return constant_(tensor, 0)
 
 
 def ones_(tensor: Any) -> Any:
-    return _fill(tensor, 1)
+    return constant_(tensor, 1)
 
 
 def uniform_(tensor: Any, a: float = 0.0, b: float = 1.0) -> Any:
-    return _fill(tensor, generator().uniform(a, b, tensor.shape))
+    return _fillable(tensor).uniform_(a, b)
 
 
 def normal_(tensor: Any, mean: float = 0.0, std: float = 1.0) -> Any:
-    return _fill(tensor, mean + std * generator().standard_normal(tensor.shape, np.float32))
+    return _fillable(tensor).normal_(mean, std)
 
 
 def trunc_normal_(
@@ -68,7 +52,7 @@ def trunc_normal_(
     rng, values = generator(), np.full(tensor.shape, np.nan)
     while (outside := ~((a <= values) & (values <= b))).any():
         values[outside] = rng.normal(mean, std, np.count_nonzero(outside))
-    return _fill(tensor, values)
+    return _fillable(tensor).copy_(values)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

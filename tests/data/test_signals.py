@@ -96,6 +96,11 @@ def test_a_rising_signal_in_the_first_row_is_no_header(tmp_path):
     assert len(load_table(tmp_path, [], np.where(LABELS > 0, "noise", "ramp"), rows).train) == 12
 
 
+def test_row_numbers_before_the_labels_are_left_out(tmp_path):
+    data = load_table(tmp_path, [], np.arange(12), LABELS, ROWS)
+    assert data.classes == [-1, 1] and data.train.images.shape == (12, 1, 30)
+
+
 def test_whole_numbers_after_fractions_are_the_labels(tmp_path):
     data = load_table(tmp_path, [], ROWS, [10, 20, 50] * 4, task="classification")
     assert data.classes == [10, 20, 50]

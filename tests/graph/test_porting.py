@@ -38,6 +38,14 @@ sum(share * part for share, part in zip(self.gain.softmax(0), x.unbind(1)))
 x * self.gain.view(1, -1, 1, 1) + self.gain[:, None, None] + self.gain[0]
 torch.cat([self.gain.view(1, 4, 1, 1).repeat(x.size(0), 1, 1, 6), x], 2)
 x.abs().pow(self.gain[0].abs())
+x + torch.arange(36.0).view(6, 6).transpose(0, 1) + torch.arange(12.0).view(2, 6).max(0)[0]
+x * torch.arange(24.0).view(6, 4).std(1) - torch.arange(12.0).view(6, 2).sum(dim=1, keepdim=True)
+torch.cat([x, torch.linspace(-1, 1, 6).expand(x.size(0), 1, 6, 6).to(x)], 1)
+torch.cat([x, torch.arange(6.0).repeat(x.size(0), 1, 6, 1)], 1)
+torch.min(x, torch.tensor(0.5)) + torch.max(x, torch.ones(6))
+F.selu(x) + F.softsign(x) + F.logsigmoid(x)
+x.repeat_interleave(2, dim=2).movedim(1, -1).cpu()
+F.local_response_norm(x, 3, 0.5) + F.local_response_norm(x, 2, 1, 0.5, 2)
 """
 MEMBERS = {"conv": "nn.Conv2d(4, 3, 3)", "gain": "nn.Parameter(torch.rand(4))"}
 
@@ -95,11 +103,20 @@ def test_what_is_left_of_pytorch_in_a_port_is_named(torch):
         "kaiming_uniform_(w, a=5**0.5)",
         "xavier_normal_(w, gain=nn.init.calculate_gain('tanh'))",
         "xavier_uniform_(w)",
+        "w.data.normal_(1, 0.1)",
+        "w.data.uniform_(-1, 3)",
+        "w.data.zero_()",
+        "w.data.fill_(2)",
+        "w.data.copy_(torch.ones(5))",
+        "w.data = torch.ones(128, 32, 5, 5)",
     ],
 )
-def test_an_initialiser_draws_from_pytorchs_distribution(torch, call):
-    text = f"layer = nn.Conv2d(32, 128, 5); w = layer.weight; nn.init.{call}"
+@pytest.mark.parametrize("weight", ["layer.weight", "layer.get_parameter('weight')"])
+def test_an_initialiser_draws_from_pytorchs_distribution(torch, call, weight):
+    call = call if call.startswith("w.") else f"nn.init.{call}"
+    text = f"layer = nn.Conv2d(32, 128, 5); w = {weight}; {call}"
     ours = porting.classes(text)["layer"].weight
+    text = text.replace(weight, "layer.weight")
     theirs = porting.classes(text, torch)["layer"].weight.detach().numpy()
     shares = [0.05, 0.25, 0.5, 0.75, 0.95]
     np.testing.assert_allclose(
@@ -115,6 +132,20 @@ def test_an_initialiser_reaches_a_model_that_has_run_but_not_through_a_part_of_a
         with pytest.raises(ValueError, match="read-only"):
             cnn.init.zeros_(part)
     assert layer(x).tolist() == [[3, 3, 3]]
+
+
+def test_a_weight_that_requires_no_gradient_does_not_learn():
+    members = [f"self.{name} = {value}" for name, value in MEMBERS.items()]
+    members += ["self.gain.requires_grad = False", "self.conv.bias.requires_grad_(False)"]
+    model = porting.module(porting.source(["return self.conv(x) * self.gain[0]"], members))
+    model.backward(model.forward(np.ones((1, 4, 3, 3), np.float32)))
+    assert model.grads.keys() == {"conv.weight"} and not model.conv.bias.requires_grad
+
+
+@pytest.mark.parametrize("line", ["task = 'seg'", "seed = nn.ReLU()", "input_shape = nn.ReLU()"])
+def test_an_attribute_that_every_model_has_cannot_be_put_to_other_use(line):
+    with pytest.raises(AttributeError, match="another name"):
+        porting.module(porting.source(["return x"], [f"self.{line}"]))
 
 
 def test_draws_in_a_constructor_and_in_apply_follow_the_seed():

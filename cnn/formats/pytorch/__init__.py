@@ -6,7 +6,6 @@ from typing import Any
 from cnn.core.arguments import sample_shapes
 from cnn.graph.trace import TraceError
 from cnn.models.module import Traced
-from cnn.models.recording import record
 
 
 def from_torch(module: Any, input_shape: Sequence[Any]) -> Traced:
@@ -20,7 +19,7 @@ def from_torch(module: Any, input_shape: Sequence[Any]) -> Traced:
 
     mirror, shapes = Mirror(module), sample_shapes("input_shape", input_shape)
     try:
-        return Traced.holding(mirror, record(mirror, shapes))
+        return Traced.holding(mirror, mirror.recorded(shapes))
     except ValueError as error:
         if len(shapes[0]) == 4 and not isinstance(error, TraceError):
             hint = f"in input_shape, leave out the batch axis: {shapes[0][1:]}"

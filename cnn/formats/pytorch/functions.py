@@ -19,28 +19,12 @@ def _bernoulli(x: Tensor, p: float = 0.5) -> Tensor:
     return x.overwrite(activation.dropout(creation.ones_like(x), 1 - p) * p)
 
 
-def _repeat_interleave(input: Tensor, repeats: int, dim: int) -> Tensor:
-    dim %= input.ndim
-    return tensors.stack([input] * int(repeats), dim + 1).flatten(dim, dim + 1)
-
-
-def _movedim(input: Tensor, source: int, destination: int) -> Tensor:
-    dims = list(range(input.ndim))
-    dims.insert(destination % input.ndim, dims.pop(source))
-    return input.permute(dims)
-
-
 def _matmul(input: Tensor, other: Any) -> Any:
     """Of each sample's matrix with a vector, as in attention pooling."""
     other = Tensor.of(other)
     if min(input.ndim, other.ndim) < 3 or (other.shape[-1] != 1 and input.shape[-2] != 1):
         raise TraceError("a product of matrices is not supported, other than through a Linear")
     return (input.unsqueeze(-1) * other.unsqueeze(-3)).sum(-2)
-
-
-def _selu(input: Tensor, inplace: bool = False) -> Any:
-    result = 1.0507009873554805 * activation.elu(input, 1.6732632423543772)
-    return input.overwrite(result) if inplace else result
 
 
 def _add(input: Any, other: Any, *, alpha: float = 1) -> Tensor:
@@ -86,15 +70,12 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "__iadd__": _add_in_place,
     "addcmul": lambda input, first, second, value=1: _add(input, first * second, alpha=value),
     "bernoulli_": _bernoulli,
-    "cpu": lambda input: input,
     "matmul": _matmul,
     "__matmul__": _matmul,
     "bmm": _matmul,
-    "movedim": _movedim,
     "multiply": Tensor.mul,
     "new_empty": lambda input, *size: input.new_zeros(*size).clone(),
     "ones_like": creation.ones_like,
-    "repeat_interleave": _repeat_interleave,
     "swapaxes": Tensor.transpose,
     "type": Tensor.to,
     "var_mean": lambda input, dim, unbiased=True, keepdim=False, **named: (
@@ -123,12 +104,7 @@ _FUNCTIONAL: dict[str, Any] = {
     name: getattr(module, name)
     for module in (activation, resizing, weighted, windows)
     for name in module.__all__
-} | {
-    "batch_norm": _batch_norm,
-    "logsigmoid": lambda input: -activation.softplus(-input),
-    "selu": _selu,
-    "softsign": lambda input: input / (1 + input.abs()),
-}
+} | {"batch_norm": _batch_norm}
 
 
 def _from_arrays(function: Callable[..., Any]) -> Callable[..., Any]:

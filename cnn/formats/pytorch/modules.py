@@ -4,13 +4,14 @@ import copy
 import pickle
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from cnn.core.arguments import Shape
 from cnn.core.parameter import Parameter
 from cnn.formats.pytorch.functions import take_count
 from cnn.formats.pytorch.layers import matching_layer
@@ -18,6 +19,7 @@ from cnn.formats.pytorch.tensors import StandIn, apply, batches_in
 from cnn.graph import trace
 from cnn.graph.trace import TraceError
 from cnn.models.module import Module, Traced
+from cnn.models.recording import Recording, record
 from cnn.nn.base import Layer
 from cnn.nn.tracing import call_layer
 
@@ -29,9 +31,9 @@ class Mirror(Module):
         super().__init__()
         self._name, self._copy = type(module).__name__, _copy_without_values(module)
         # A part that is in eval mode within a module that trains is meant to stay so.
-        if not self._copy.training:
-            self._copy.train()
-        training = {part: part.training for part in self._copy.modules()}
+        resting = {part for part in self._copy.modules() if self._copy.training > part.training}
+        self._copy.train()  # a class may have its own, which leaves some parts out
+        training = {part: part.training and part not in resting for part in self._copy.modules()}
         self._copy.eval()
         self._modes = {part: (part.training, mode) for part, mode in training.items()}
         self._counterparts: dict[Any, Layer] = {}
@@ -52,6 +54,22 @@ class Mirror(Module):
             result = self._copy(*map(StandIn, inputs))
         outputs = tuple(batches_in(result))
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def recorded(self, shapes: Sequence[Shape]) -> dict[str, Recording]:
+        """A number that `forward` only remembers has settled by the second time."""
+        for _ in range(2):
+            before, recordings = self._numbers(), record(self, shapes)
+            if not (changed := self._numbers() - before):
+                return recordings
+        raise TraceError(f"forward is followed once, so it cannot count in {min(changed)[0]}")
+
+    def _numbers(self) -> set[tuple[str, float]]:
+        return {
+            (f"{name}.{attribute}".lstrip("."), value)
+            for name, part in self._copy.named_modules()
+            for attribute, value in vars(part).items()
+            if type(value) in (int, float)
+        }
 
     def _counterpart(self, module: Any) -> Layer:
         if module not in self._counterparts:
@@ -136,8 +154,8 @@ def _follow(holder: Layer, forward: Callable[..., Any], /, *arguments: Any, **na
             raise
         except Exception as error:
             # PyTorch's parser takes a traced size in first place for the whole shape.
-            unpacked = re.match(r"(zeros|ones)\(\) takes 1 positional argument", str(error))
-            cause = f"give torch.{unpacked[1]} its sizes as one tuple" if unpacked else repr(error)
+            unpacked = re.match(r"(zeros|ones|expand|repeat|view)\(\) takes 1 pos", str(error))
+            cause = f"give {unpacked[1]} its sizes as one tuple" if unpacked else repr(error)
             refusal = TraceError(f"{holder._kind} cannot be followed: {cause}")
             raise refusal.with_traceback(error.__traceback__) from None
         if _random_states() != before:

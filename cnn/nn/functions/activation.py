@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from cnn.core.arguments import choice, number
+from cnn.core.arguments import choice, number, whole_number
 from cnn.graph import trace
 from cnn.graph.tensor import Tensor
 
 __all__ = [
     "cosine_similarity", "dropout", "dropout1d", "dropout2d", "elu", "gelu", "glu", "hardsigmoid",
-    "hardswish", "hardtanh", "leaky_relu", "log_softmax", "mish", "normalize", "pairwise_distance",
-    "prelu", "relu", "relu6", "relu_", "sigmoid", "silu", "softmax", "softplus", "stochastic_depth",
-    "tanh",
+    "hardswish", "hardtanh", "leaky_relu", "local_response_norm", "log_softmax", "logsigmoid",
+    "mish", "normalize", "pairwise_distance", "prelu", "relu", "relu6", "relu_", "selu", "sigmoid",
+    "silu", "softmax", "softplus", "softsign", "stochastic_depth", "tanh",
 ]  # fmt: skip
 
 
@@ -48,6 +48,19 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _apply("elu", input, inplace, alpha=alpha)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Any:
+    result = 1.0507009873554805 * elu(input, 1.6732632423543772)
+    return input.overwrite(result) if inplace else result
+
+
+def softsign(input: Tensor) -> Any:
+    return input / (1 + input.abs())
+
+
+def logsigmoid(input: Tensor) -> Any:
+    return -softplus(-input)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -88,6 +101,20 @@ def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -
     else:
         lengths = input.norm(p, dim, True).clamp(eps)
     return Tensor.combine("div", input, lengths)
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Any:
+    return over_neighbours(input, size, size // 2, alpha, beta, k)
+
+
+def over_neighbours(x: Tensor, size: int, before: int, alpha: float, beta: float, k: float) -> Any:
+    """AlexNet's norm: each value over a power of the squares in the `size` channels around it."""
+    around = (before, whole_number("size", size, 1, 64) - 1 - before), *[(0, 0)] * (x.ndim - 2)
+    squares = x.square().emit("pad", padding=around, mode="constant", value=0.0)
+    total = sum(squares[:, start : start - size + 1 or None] for start in range(size))
+    return x / (k + alpha / size * total) ** beta
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:

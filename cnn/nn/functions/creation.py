@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from cnn.core.draws import generator
 from cnn.core.size import Size
+from cnn.graph import trace
+from cnn.graph.arithmetic import Extremes
 from cnn.graph.symbol import BATCH, check_place
 from cnn.graph.tensor import Tensor, listed
-from cnn.nn.draws import generator
 
 __all__ = [
     "arange", "empty", "float32", "full", "linspace", "ones", "ones_like", "rand", "randn",
@@ -18,8 +20,34 @@ Integer = int | np.integer | Size
 float32 = Tensor.dtype
 
 
+def _reduction(name: str) -> Any:
+    def method(self: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+        numpys = getattr(np.asarray(self), name)
+        if "out" in options:  # called by NumPy's function of that name
+            return numpys(**options)
+        spread = {"ddof": options.pop("unbiased", 1)} if name in ("std", "var") else {}
+        axes = options.pop("axis", tuple(dim) if isinstance(dim, list) else dim)
+        result = tensor(numpys(axes, **{"keepdims": keepdim, **spread, **options}))
+        return Extremes(result) if name in ("max", "min") and dim is not None else result
+
+    return method
+
+
 class Values(np.ndarray[Any, Any]):
-    """A NumPy array that also takes PyTorch's ways to shape one."""
+    """A NumPy array with PyTorch's methods, which prevail where the two differ."""
+
+    sum, mean, max, min, std, var = map(_reduction, ("sum", "mean", "max", "min", "std", "var"))
+
+    def transpose(self, *axes: Any) -> Any:
+        return self.swapaxes(*axes) if len(axes) == 2 else super().transpose(*axes)
+
+    def permute(self, *dims: Any) -> Any:
+        return super().transpose(listed(dims))
+
+    def expand(self, *sizes: Any) -> Any:
+        if (sizes := listed(sizes))[0] is BATCH:
+            return Tensor.of(self).expand(sizes)
+        return tensor(self * np.ones([1 if size == -1 else size for size in sizes]))
 
     def view(self, *shape: Any, **options: Any) -> Any:
         sizes = bool(shape) and all(isinstance(size, Integer) for size in listed(shape))
@@ -31,7 +59,9 @@ class Values(np.ndarray[Any, Any]):
     def repeat(self, *sizes: Any, **options: Any) -> Any:
         if options:  # np.repeat passes its axis by name
             return super().repeat(*sizes, **options)
-        return np.tile(np.asarray(self), listed(sizes)).view(Values)
+        if (sizes := listed(sizes))[0] is BATCH:
+            return Tensor.of(self).repeat(sizes)
+        return np.tile(np.asarray(self), sizes).view(Values)
 
     def to(self, *places: Any, **named: Any) -> Any:
         check_place(*places, *named.values())
@@ -80,12 +110,21 @@ def linspace(start: Any, end: Any, steps: Any, **options: Any) -> Any:
     return tensor(np.linspace(float(start), float(end), steps), **options)
 
 
+def _generator() -> "np.random.Generator":
+    if trace.current.get() is not None:
+        raise trace.TraceError(
+            "forward is traced once, so random numbers drawn in it would never change: pass "
+            "noise in as an input"
+        )
+    return generator()
+
+
 def rand(*size: Any, **options: Any) -> Any:
-    return tensor(generator().random(listed(size), np.float32), **options)
+    return tensor(_generator().random(listed(size), np.float32), **options)
 
 
 def randn(*size: Any, **options: Any) -> Any:
-    return tensor(generator().standard_normal(listed(size), np.float32), **options)
+    return tensor(_generator().standard_normal(listed(size), np.float32), **options)
 
 
 def randn_like(input: Any) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 import cnn.nn as nn
-from cnn.core.arguments import whole_number
 from cnn.core.arrays import Array
 from cnn.formats.onnx.reading.batch import Batch, reshape, reshaped_from
 from cnn.formats.onnx.reading.node import Node, Operator
 from cnn.formats.onnx.reading.pointwise import combine
+from cnn.nn.functions.activation import over_neighbours
 
 AFFINE = ("weight", "bias")
 
@@ -100,13 +100,9 @@ def _layer_norm(node: Node) -> Batch:
 
 
 def _local_response_norm(node: Node) -> Batch:
-    """AlexNet's: each value over a power of the squares in the channels around it."""
-    x, size = node.x.batch_first(), whole_number("size", node.get("size"), 1, 64)
-    around = ((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2)
-    squares = x.tensor.square().emit("pad", padding=around, mode="constant", value=0.0)
-    total = sum(squares[:, start : start - size + 1 or None] for start in range(size))
-    base = node.get("bias", 1) + node.get("alpha", 1e-4) / size * total
-    return x.holding(x.tensor / base ** node.get("beta", 0.75))
+    x, size = node.x.batch_first(), node.get("size")
+    constants = node.get("alpha", 1e-4), node.get("beta", 0.75), node.get("bias", 1)
+    return x.holding(over_neighbours(x.tensor, size, (size - 1) // 2, *constants))
 
 
 OPERATORS: dict[str, Operator] = {

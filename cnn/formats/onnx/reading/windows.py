@@ -10,6 +10,7 @@ from cnn.core.arguments import Shape, window_sizes
 from cnn.core.size import holds_size
 from cnn.formats.onnx.padding import ceil_padding, same_padding
 from cnn.formats.onnx.reading.batch import Batch
+from cnn.formats.onnx.reading.movement import fix_sizes
 from cnn.formats.onnx.reading.node import Node, Operator
 from cnn.formats.onnx.reading.weighted import loaded
 from cnn.graph import trace
@@ -112,6 +113,9 @@ def _transposed_convolution(node: Node) -> Batch:
 def _pool(node: Node) -> Batch:
     windows, ceil_mode = Windows(node, node.get("kernel_shape")), bool(node.get("ceil_mode"))
     x, declared, largest = windows.x, windows.padding, node.operator == "MaxPool"
+    spans = (size == kernel > 1 for size, kernel in zip(x.shape[2:], windows.kernel, strict=True))
+    if node.file.fixes_sizes and any(spans) and not np.any(declared):
+        fix_sizes(x)  # the exporter may have made a global pool into one of this input's size
     if largest:
         node.get("storage_order")  # of the indices, which are refused if used
         kind, options = windows.kind("MaxPool"), dict[str, Any](dilation=windows.dilation)

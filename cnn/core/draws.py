@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cnn.graph import trace
-
 if TYPE_CHECKING:
     from numpy.random import Generator
 
@@ -35,9 +33,4 @@ def follow(seed: int | None, stream: int) -> None:
 
 
 def generator() -> Generator:
-    if trace.current.get() is not None:
-        raise trace.TraceError(
-            "forward is traced once, so random numbers drawn in it would never change: pass "
-            "noise in as an input"
-        )
     return np.random.default_rng(None if (seeds := _seeds.get()) is None else next(seeds))
