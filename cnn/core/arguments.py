@@ -18,6 +18,8 @@ TASK_NAMES = ("classification", "multilabel", "regression", "segmentation")
 
 
 def whole_number(name: str, value: object, low: int = 1, high: int = LARGEST) -> int:
+    if type(value) is int and low <= value <= high:  # a large model asks thousands of times
+        return value
     value = value.fixed() if isinstance(value, Size) else value
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")

@@ -75,7 +75,9 @@ class Graph:
         """
         new: dict[Node, Node] = {}
         for node in self.nodes:
-            new[node] = rule(node, replace(node, inputs=tuple(new[i] for i in node.inputs)))
+            copy = Node(**vars(node))  # several times as fast as `replace`
+            copy.inputs = tuple(new[source] for source in node.inputs)
+            new[node] = rule(node, copy)
         inputs, outputs = [new[n] for n in self.inputs], [new[n] for n in self.outputs]
         # As in PyTorch, a batch norm whose result is unused still keeps its statistics.
         kept = [new[node] for node in self.nodes if node.arguments.get("from_batch")]

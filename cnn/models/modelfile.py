@@ -5,7 +5,7 @@ import json
 import os
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors
@@ -14,10 +14,11 @@ from zlib_ng import zlib_ng
 
 from cnn.core.arrays import Array
 from cnn.core.files import write_atomically
-from cnn.data.rule import InputRule
 from cnn.models.description import describe_network, plain
 from cnn.models.meaning import Meaning
-from cnn.tasks import task_named
+
+if TYPE_CHECKING:  # a bare network needs no rule or task, which are slow to import
+    from cnn.data.rule import InputRule
 
 FORMAT_VERSION = 2
 RUN_MODEL = "model.safetensors"  # the best model, in a run's folder
@@ -58,21 +59,27 @@ def annotate(model: Meaning, description: Mapping[str, Any]) -> None:
         isinstance(classes, list) and all(isinstance(label, int | float | str) for label in classes)
     ):
         raise ValueError(f"classes must be a list of numbers or text, not {reprlib.repr(classes)}")
-    model.classes = classes
+    vars(model)["classes"] = classes  # no trace reads these, so the one from loading still serves
     # Format 1 gave classes to classifiers alone.
     if (name := description.get("task", classes and "classification")) is not None:
+        from cnn.tasks import task_named
+
         options = description.get("task_options") or {}
         model.set_task(dataclasses.replace(task_named(name)(classes), **options))
-    model.input_rule = input_rule_in({"input_shape": model.input_shape, **description})
+    vars(model)["input_rule"] = input_rule_in({"input_shape": model.input_shape, **description})
     model.precision = description.get("precision", "float32")
 
 
-def input_rule_in(description: Mapping[str, Any]) -> InputRule | None:
-    if "input_range" in description or "picture" in description:
+def input_rule_in(description: Mapping[str, Any]) -> "InputRule | None":
+    is_format_1 = "input_range" in description or "picture" in description
+    if not is_format_1 and description.get("input_rule") is None:
+        return None
+    from cnn.data.rule import InputRule
+
+    if is_format_1:
         parts = (description.get(key) for key in ("input_shape", "picture", "input_range"))
         return InputRule.from_format_1(*parts)
-    config = description.get("input_rule")
-    return None if config is None else InputRule.from_config(config)
+    return InputRule.from_config(description["input_rule"])
 
 
 def encode(description: Mapping[str, Any], tensors: Tensors) -> bytes:

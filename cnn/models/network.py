@@ -98,7 +98,8 @@ class Network(Container, metaclass=Finished):
 
     @precision.setter
     def precision(self, value: str) -> None:
-        self._precision = choice("precision", value, *PRECISIONS)
+        if choice("precision", value, *PRECISIONS) != self._precision:
+            self._precision = value
 
     def _shapes(self, given: Sequence[Any] | None, purpose: str) -> tuple[Shape, ...]:
         if given is None and (given := self.input_shape) is None:
@@ -119,7 +120,7 @@ class Network(Container, metaclass=Finished):
 
     def build(self, shape: Sequence[Any]) -> None:
         """Fixes `input_shape`, and with it the sizes that were left open."""
-        self.graph(*(given := sample_shapes("the shape", shape)))
+        self._runner.traced(self, given := sample_shapes("the shape", shape), False)
         self._set_input_shape(given)
 
     def activations(self, x: Any, names: str | Iterable[str] | None = None) -> Any:

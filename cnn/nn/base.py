@@ -83,7 +83,7 @@ class Layer(Tree):
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         layer = super().__new__(cls)
-        vars(layer).update(_runner=new_runner(), _arguments=(arguments, keywords))
+        vars(layer)["_arguments"] = arguments, keywords
         if cls._has_users_forward:
             layer._add_stream()  # for F.dropout
         return layer
@@ -219,6 +219,8 @@ class Layer(Tree):
 
     def __getattr__(self, name: str) -> Any:
         """`layer.weight` is a read-only copy, since a plan could not see a change in place."""
+        if name == "_runner":  # few of a model's layers are ever called alone
+            return vars(self).setdefault(name, new_runner())
         if name in vars(self).get("_children", ()):
             return self._children[name]
         if "_parameters" in vars(self) and (parameter := self._weight(name)) is not None:

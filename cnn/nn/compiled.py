@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,6 +44,14 @@ class Compiled(Layer):
                 copy.flags.writeable = False
 
 
+@cache
+def _argument_names(constructor: Any) -> list[str]:
+    """Those that decide what a layer computes."""
+    given = list(inspect.signature(constructor).parameters.values())[1:]
+    named = (one.name for one in given if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+    return [name for name in named if name != "inplace"]
+
+
 class BuiltIn(Compiled):
     """Each constructor argument is kept in an attribute of its own name."""
 
@@ -53,15 +61,12 @@ class BuiltIn(Compiled):
         return next(base for base in cls.__mro__ if base.__module__.startswith("cnn.nn."))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        fixed = name in vars(self) and name != "inplace"
-        if fixed and name in inspect.signature(self._built_in().__init__).parameters:
+        if name in vars(self) and name in _argument_names(self._built_in().__init__):
             raise AttributeError(f"{name} is fixed: make a new {type(self).__name__} instead")
         super().__setattr__(name, value)
 
     def _built_in_config(self) -> dict[str, Any]:
-        given = list(inspect.signature(self._built_in().__init__).parameters.values())[1:]
-        named = [one.name for one in given if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-        return {name: self._argument(name) for name in named if name != "inplace"}
+        return {name: self._argument(name) for name in _argument_names(self._built_in().__init__)}
 
     def _argument(self, name: str) -> Any:
         return getattr(self, name)

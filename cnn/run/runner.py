@@ -80,12 +80,11 @@ class Runner:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Runner, ()
 
-    def _traced(self, layer: Traceable, batches: Sequence[Array], training: bool) -> Outline:
+    def traced(self, layer: Traceable, shapes: Sequence[Shape], training: bool) -> Outline:
         def trace() -> Outline:
             graph = layer.graph(*shapes, training=training)
             return Outline(graph, largest_inference_batch(graph))
 
-        shapes = [x.shape[1:] for x in batches]
         return self._graphs.get((training, *shapes), trace)
 
     def infer(self, layer: Traceable, inputs: tuple[Any, ...]) -> Any:
@@ -110,7 +109,7 @@ class Runner:
         return self._infer_anything(layer, as_batches(inputs))
 
     def _infer_anything(self, layer: Traceable, batches: list[Array]) -> Any:
-        traced, count = self._traced(layer, batches, False), len(batches[0])
+        traced, count = self.traced(layer, [x.shape[1:] for x in batches], False), len(batches[0])
         graph = traced.graph
         results = [empty_beside(batches[0], check_size((count, *y.shape))) for y in graph.outputs]
         if not count:
@@ -152,7 +151,7 @@ class Runner:
 
     def forward(self, layer: Traceable, inputs: tuple[Any, ...]) -> Any:
         batches = as_batches(inputs)
-        traced, count = self._traced(layer, batches, True), len(batches[0])
+        traced, count = self.traced(layer, [x.shape[1:] for x in batches], True), len(batches[0])
         graph = traced.graph
         shapes = [(count, *y.shape) for y in graph.outputs]
         follows_another = self._pending is not None and not self._pending.answered
