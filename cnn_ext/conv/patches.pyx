@@ -37,7 +37,7 @@ cdef class PatchSweep(GradientSweep):
         self.held = vectors_held(len(vectors))
         self.vectors = padded_to_rounds(vectors, self.held)
         self.spots = offsets(len(vectors), LANES)
-        self.keep_sums(Tensor(0, row, dy.channels, len(down.taps)), 48)
+        self.keep_sums(Tensor(0, row, dy.channels, len(down.taps)), 192)
         self.max_blocks = dy.pitch // LANES
         self.cost = 0.7 * dy.count * dy.height * dy.width * dy.channels * len(self.vectors)
 

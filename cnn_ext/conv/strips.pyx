@@ -10,9 +10,9 @@ from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport Block, Filter, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
-from cnn_ext.tile.tile cimport Finish, finished
+from cnn_ext.tile.tile cimport LINE, Finish, finished
 from cnn_ext.vectors.max2x2 cimport halve
-from cnn_ext.vectors.simd cimport LANES, load, opaque, real, splat, store, sums_at, vec, vfma_into
+from cnn_ext.vectors.simd cimport LANES, claim, load, opaque, real, splat, store, sums_at, vec, vfma_into
 
 import numpy as np
 
@@ -110,6 +110,8 @@ cdef inline void correlate_strips(StripCorrelate op, Strips s, int kernel, int l
         elif not lower:
             for i in range(length):
                 store(upper + i * LANES, sums[i])
+            for i in range(ceil_div(length // 2 * LANES, LINE) if s.winners else 0):
+                claim(s.target + i * LINE + 2 * width * LANES)  # a dweight may have shared it out
         else:
             if s.winners:
                 halve_strip(upper, sums, length, s, rectify, True)
