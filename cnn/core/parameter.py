@@ -165,8 +165,8 @@ class Reading(Fillable, np.ndarray[Any, Any]):
 
     @classmethod
     def of(cls, parameter: Parameter) -> Self:
-        reading = np.asarray(parameter).view(cls)
-        reading.source = parameter
+        reading = np.array(parameter.value, order="C").view(cls)
+        reading.source, reading.flags.writeable = parameter, False
         return reading
 
     def assign(self, value: ArrayLike) -> None:
@@ -174,6 +174,7 @@ class Reading(Fillable, np.ndarray[Any, Any]):
             self[...] = value
         else:
             self.source.assign(value)
+            np.asarray(self.base)[...] = self.source.value
 
     @property
     def frozen(self) -> bool:

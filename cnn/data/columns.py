@@ -171,7 +171,7 @@ def _tag_separator(rows: Cells, name: str, task: str | None, source: str) -> str
     if task is None and numeric and not _TAGS_TITLE.fullmatch(title(name)):
         return None
     pairs = {(entry.path, cell) for _, entry, [cell] in rows}
-    row_for_each = len(pairs) > len(dict(pairs))
+    row_for_each = len(pairs) > 1.2 * len(dict(pairs))
     for separator in ";|" if row_for_each else ";|, ":
         parted = [[tag.strip() for tag in cell.split(separator)] for cell in distinct]
         tags = [tag for cell in parted for tag in cell]

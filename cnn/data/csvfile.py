@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
 import numpy as np
@@ -113,14 +113,14 @@ def is_missing(cell: str) -> bool:
     return bool(_NOT_A_VALUE.fullmatch(cell.casefold()))
 
 
-def _thousands_mark(numbers: Collection[str]) -> str | None:
+def _thousands_mark(numbers: Mapping[str, float]) -> str | None:
     """A comma before three digits, or such a point if 950 stands beside 1.200."""
     for mark in ",.":
         marked = [text for text in numbers if mark in text]
-        padded = len(marked) < len(numbers) and any(text.endswith("0") for text in marked)
-        grouped = all(re.fullmatch(r"-?[1-9]\d{0,2}[,.]\d{3}", text) for text in marked)
-        if marked and grouped and (mark == "," or padded):
-            return mark
+        if marked and all(re.fullmatch(r"-?[1-9]\d{0,2}[,.]\d{3}", text) for text in marked):
+            bare = max((value for text, value in numbers.items() if mark not in text), default=0)
+            if mark == "," or (bare >= 100 and any(text.endswith("0") for text in marked)):
+                return mark
     return None
 
 

@@ -22,10 +22,8 @@ from cnn.data.samples import Found, Request
 _DEPTH = 2
 _PIXEL_COLUMNS = 64  # a wider table with room for a square image is not searched for stems
 _FILE_TITLE = re.compile(r"file|name|path|image|img|photo|picture|id\b")
-_NAMING_TITLES = (  # the likeliest last
-    re.compile(r"id|name"),
-    re.compile(r"(file|path|image|img|photo|picture)[ _]?(name|path|id|no|nr|number)?"),
-)
+_NAMING_TITLE = re.compile(r"(file|path|image|img|photo|picture)([ _]?(file|name|path|id|no|nr))*")
+_COUNTING_TITLE = re.compile(r"|no\.?|nr\.?|row|index|idx|unnamed: ?\d+")
 _FLAG_TITLE = re.compile(r"is[ _]?(train|test|val|valid|validation)")
 _SPLIT_TITLE = re.compile(r"(data)?[ _]?(split|set|subset|usage|partition|phase)")
 _LABELS_NAME = re.compile(r"label|class|annot|target|truth|train")
@@ -146,18 +144,20 @@ def _tables_in(folder: str, depth: int) -> Iterator[str]:
 def _naming_column(path: str, rows: list[Row], index: _Index) -> int | None:
     """Row numbers may match files by chance, so suffixes and titles come before matches."""
     spread, ranks, files = rows[:: max(1, len(rows) // 200)], {}, {}
-    for column in range(len(rows[0].cells) if rows else 0):
+    tops = [[*map(title, cells)] for cells in zip(*(row.cells for row in rows[:3]), strict=True)]
+    counted = any(_COUNTING_TITLE.fullmatch(titles[0]) for titles in tops)
+    for column, titles in enumerate(tops):
         files[column] = [index.candidates(row.cells[column]) for row in spread]
         found = {row.cells[column] for row, on in zip(spread, files[column], strict=True) if on}
-        tops = [title(row.cells[column]) for row in rows[: csvfile.PREVIEW_LINES]]
-        titled = [any(map(kind.fullmatch, tops)) for kind in reversed(_NAMING_TITLES)]
+        may_name = bool({"id", "name"} & {*titles})
+        names_files = any(map(_NAMING_TITLE.fullmatch, titles)) or (may_name and counted)
         if (suffixed := any(map(has_image_suffix, found))) or len(found) >= 0.4 * len(spread):
-            ranks[column] = suffixed, titled, len(found)
+            ranks[column] = suffixed, names_files, len(found), may_name
     best = [column for column, rank in ranks.items() if rank == max(ranks.values())]
-    if rival := next((column for column in best if files[column] != files[best[0]]), None):
+    if rivals := [one for one in best if files[one] != files[best[0]] and not ranks[one][0]]:
         raise ValueError(
-            f"{path}: columns {best[0] + 1} and {rival + 1} could each name the images: give the "
-            "right one the title file"
+            f"{path}: columns {best[0] + 1} and {rivals[0] + 1} could each name the images: give "
+            "the right one the title file"
         )
     return best[0] if best else None
 
@@ -214,33 +214,32 @@ def outranks_folders(tables: list[LabelTable]) -> bool:
 def read_label_tables(tables: list[LabelTable], request: Request) -> Found:
     index, notes = tables[0].images, request.notes
     entries: dict[str, list[Entry]] = defaultdict(list)
-    unnamed: list[Entry] = []  # in no split
-    strays: list[str] = []
+    held: list[Entry] = []
     for table in tables:
         missing = []
         for split, path, name, entry in _entries(table, request.target):
             if path is None:
                 missing.append(name)
             elif entry.cells:
-                (entries[split] if split else unnamed).append(entry)
+                places = table.path, os.path.dirname(path)
+                aside = not split and any(names.is_held_out(one, index.root) for one in places)
+                (held if aside else entries[split or "train"]).append(entry)
         if missing:
             notes.append(f"{table.path} names {len(missing):,} missing: {names.some(missing, 20)}")
         if not _label_columns(table):
             notes.append(f"{table.path} has no column of labels, and is passed over")
-    # A folder train/ whose rows are all alike is a class, as beside bus/.
-    if len({tuple(entry.cells.values()) for entry in entries.get("train", ())}) > 1:
-        held = {entry.path for listed in entries.values() for entry in listed}
-        if strays := [entry.path for entry in unnamed if entry.path not in held]:
-            notes.append(names.note_on_strays(strays))
-    elif unnamed:
-        entries["train"] += unnamed
+    if held and "train" not in entries:
+        entries["train"], held = held, []
+    if held:
+        notes.append(names.note_on_held_out([entry.path for entry in held]))
     if "train" not in entries and len(entries) == 1:
         entries = {"train": entries.popitem()[1]}
     if "train" not in entries:
         raise ValueError(f"{tables[0].path} labels no training images: add a column of labels")
 
     task, classes, labels = read_labels(entries, request)
-    labelled = {path for by_path in labels.values() for path in by_path} | set(strays)
+    labelled = {path for by_path in labels.values() for path in by_path}
+    labelled |= {entry.path for entry in held}
     inside = os.path.join(index.root, "")
     if rest := [path.removeprefix(inside) for path in index.paths if path not in labelled]:
         notes.append(f"{len(rest):,} without a label, and left out: {names.some(rest, 20)}")
@@ -264,12 +263,13 @@ def _label_columns(table: LabelTable) -> list[int]:
 def _split_column(table: LabelTable, target: Sequence[str]) -> tuple[int, list[str | None]] | None:
     """The column that gives each row's split, by name or as a flag such as `is_valid`."""
     titles = [title(text) for text in table.titles]
-    lone_flag = len(titles) > 1 and sum(name.startswith(("is_", "is ")) for name in titles) <= 1
+    learns_other = bool(target or {*titles} & {*csvfile.LABEL_TITLES})
     for place, name in enumerate(titles):
         cells = [cells[place] for _, _, cells in table.rows]
         if _SPLIT_TITLE.fullmatch(name) and "train" in map(_split_of_folder, cells):
             return place, [*map(_split_of_folder, cells)]
-        if (flag := _FLAG_TITLE.fullmatch(name)) and lone_flag and name not in map(title, target):
+        flag = len(titles) > 1 and name not in map(title, target) and _FLAG_TITLE.fullmatch(name)
+        if flag and (learns_other or flag[1] not in ("valid", "train")):  # those may be labels
             split = _split_of_folder(flag[1])
             splits = {1: split, 0: "test" if split == "train" else "train", None: None}
             return place, [splits[truth(cell or "0")] for cell in cells]
@@ -283,9 +283,10 @@ def _entries(
     root = table.images.root
     own = names.parse(os.path.basename(table.path)).split or _split_of(table.path, root)
     column, splits = _split_column(table, target) or (None, [own] * len(table.rows))
-    kept = {table.titles[place]: place for place in _label_columns(table) if place != column}
-    if twice := next((text for text in kept if table.titles.count(text) > 1), None):
-        raise ValueError(f"{table.path}: two columns are titled {twice!r}: rename one")
+    kept: dict[str, int] = {}
+    for i in (i for i in _label_columns(table) if i != column):
+        text = table.titles[i]
+        kept[f"{text} ({i + 1})" if text in kept else text] = i
     for (line, name, cells), split in zip(table.rows, splits, strict=True):
         path = table.images.find(name, table.path, split)
         place = f"{table.path}: line {line}"

@@ -28,7 +28,7 @@ _WORDS = {
         r"masks?|labels?|annotations?|gt|seg|segmentation(s|class)?|targets?|trimaps?"
     ),
 }
-_MASK_HINT = re.compile(r"mask|label|annot|seg|truth|gt")
+_MASK_HINT = re.compile(r"mask|label|annot|segmentation|truth|gt")
 _FEW_VALUES = 40
 
 Pairs = dict[str, dict[str, str]]  # for each split, the masks by their images
@@ -76,10 +76,12 @@ def find_pairs(root: str, notes: list[str]) -> Pairs:
             raise ValueError(f"{several[0]} and {several[1]} pair with the same file: remove one")
         else:
             pairs[split][paths["images"][0]] = paths["masks"][0]
-    if strays := _strays(pairs.get("train", {}), root):
-        notes.append(names.note_on_strays(strays))
-        for image in strays:
-            del pairs["train"][image]
+    training = pairs.get("train", {})
+    held = [image for image in training if names.is_held_out(os.path.dirname(image), root)]
+    if 0 < len(held) < len(training):
+        notes.append(names.note_on_held_out(held))
+        for image in held:
+            del training[image]
     if not pairs:
         raise ValueError(
             f"no mask in {root} is named as an image is, such as {alone['masks'][0]} and "
@@ -93,28 +95,16 @@ def find_pairs(root: str, notes: list[str]) -> Pairs:
     return pairs if "train" in pairs else {"train": pairs.popitem()[1]}
 
 
-def _strays(pairs: dict[str, str], root: str) -> list[str]:
-    """The images in no split beside a training set. If that is small, it is more likely trains."""
-    named = {
-        image: any(_split_of(path.removeprefix(root)) for path in (image, mask))
-        for image, mask in pairs.items()
-    }
-    strays = [image for image in pairs if not named[image]]
-    return strays if 3 * len(strays) <= 2 * len(pairs) else []
-
-
-def _split_of(path: str) -> str | None:
-    splits = (names.parse(word).split for word in _words(os.path.dirname(path)))
-    return next(filter(None, splits), None)
-
-
 def _key(path: str) -> tuple[str, ...]:
     """A file's split, and the words of its path that it shares with its partner."""
     folder, name = os.path.split(path)
+    splits = [names.parse(word).split for word in _words(folder)]
     words = [word for word in _words(folder) if not names.parse(word).split]
     words += _words(os.path.splitext(name)[0])
     shared = [word for word in words if not any(kind.fullmatch(word) for kind in _WORDS.values())]
-    return _split_of(path) or "train", *(word for word in shared if word not in ("jpeg", "class"))
+    return next(filter(None, splits), "train"), *(
+        word for word in shared if word not in ("jpeg", "class")
+    )
 
 
 def refuse_unpaired(root: str) -> None:

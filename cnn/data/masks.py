@@ -110,7 +110,8 @@ class Legend:
 
         lossy = any(mask.lossy for mask in masks)
         self._smoothed = self._by != "colour" and _are_smoothed(self._values, counts, thin, lossy)
-        blurred = thin.sum() > max(8, 2 * (~thin).sum()) and (~thin).sum() >= 2
+        drawn, areas = not indexed and self._values[-1] > 127, (~thin).sum()
+        blurred = drawn and areas >= 2 and thin.sum() > max(8, 2 * areas)
         if self._smoothed:
             self._values = np.array([0, 255])
         elif blurred or len(self._values) > (2 if lossy else MAX_CLASSES):

@@ -15,6 +15,7 @@ _ROLES = {
     **dict.fromkeys(("labels", "label", "lbls", "y", "targets", "target"), "labels"),
 }
 _FORMAT_WORD = re.compile(r"idx\d*|u?byte|short|int|float|double|gz|xz|csv|tsv|txt|np[yz]|data|set")
+_HELD_OUT = re.compile(r"(?<![a-z])(eval(uation)?|dev|h[eo]ld[ _-]?out|unseen)(?![a-z])")
 _LITTER = {
     "__macosx",
     "__pycache__",
@@ -55,11 +56,15 @@ def parse(name: str) -> Name:
     return Name("-".join(family), split, role)
 
 
-def note_on_strays(paths: Sequence[str]) -> str:
-    """For files beside a named training set, which may be meant to be held out."""
+def is_held_out(path: str, root: str) -> bool:
+    """Whether a word of it, below `root`, says so, without saying for which split."""
+    return bool(_HELD_OUT.search(path.removeprefix(root).lower()))
+
+
+def note_on_held_out(paths: Sequence[str]) -> str:
     return (
-        f"{len(paths):,} in no split, and left out (put train, val or test in the name of their "
-        f"table or folder): {some(paths)}"
+        f"{len(paths):,} seem held out, and are left out (call their table or folder val or test "
+        f"to use them): {some(paths)}"
     )
 
 

@@ -18,6 +18,7 @@ from cnn.data.names import natural_order, some
 from cnn.data.streams import MAX_BYTES
 
 _BLOCK_CELLS = 1 << 20
+_SHORTEST_RUN = 8  # of numbered columns beside a longer one; fewer are other targets, or remarks
 _SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average|avg|count|min|max", re.IGNORECASE)
 
 Size = int | Literal["square"] | None  # of a sample: so many values, a square image, or any
@@ -172,7 +173,7 @@ def _choose_columns(
         first, second, last = _cells_in(body, file, [*columns[:2], columns[-1]])
         # Perhaps pandas's index, then the label: only an index has no value twice.
         counts = len(first) > 4 and [*map(number, first)] == [*range(len(first))]
-        room = fits(len(columns) - 2) if fits else counts and len({*second}) <= len(second) / 2
+        room = fits(len(columns) - 2) if fits else counts and 1 < len({*second}) <= len(second) / 2
         if not body.header and room and len(set(first)) == len(first):
             columns, first = columns[1:], second
         if not fits or fits(len(columns) - 1):
@@ -199,7 +200,9 @@ def _columns_by_name(
     patterns = {column: re.sub(r"-?\d+([.,]\d+)?", "0", titles[column]) for column in columns}
     runs = Counter(pattern for pattern in patterns.values() if "0" in pattern)
     wanted = {run for run, count in runs.most_common(1) if fits and fits(count)}
-    wanted = wanted or {run for run, count in runs.items() if count > 1}
+    wanted = wanted or {
+        run for run, count in runs.items() if count >= min(max(runs.values()), _SHORTEST_RUN)
+    }
     pixels = [column for column in columns if patterns[column] in wanted]
     others = [column for column in columns if patterns[column] not in wanted]
     if len(others) >= len(pixels) or len({titles[column] for column in pixels}) < len(pixels):
@@ -235,7 +238,7 @@ def _labels_are_last(firsts: list[str], seconds: list[str], lasts: list[str]) ->
         return None not in first and "" not in lasts
     numbered = 2 <= len(last) <= 100 and last <= set(range(-1, 2 * len(last) + 2))
     fractions = [any(value and value % 1 for value in values) for values in (first, second, last)]
-    if fractions == [True, True, False] and len(last) > 1:
+    if fractions == [True, True, False] and 1 < len(last) <= len(lasts) / 2:
         return True
     return numbered and (fractions[0] or len(first) == 1 or len(first) > 2 * len(last) + 8)
 

@@ -1,9 +1,11 @@
 """The functions of `torch.nn.init`. Each fills a layer's weight, or a `Parameter`, in place."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cnn.core.arguments import choice
 from cnn.core.draws import generator
@@ -15,16 +17,15 @@ GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 UNIT_GAINS = ("linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "sigmoid")
 
 
-def _fillable(tensor: Any) -> Fillable:
+def _fill(tensor: Any, how: Callable[..., object], *arguments: Any) -> Any:
     if trace.current.get() is not None:
         raise trace.TraceError("forward cannot change a weight in place")
-    if isinstance(tensor, Reading) and tensor.source:
-        return tensor.source
-    return tensor if isinstance(tensor, Fillable) else np.asarray(tensor).view(Reading)
+    how(tensor if isinstance(tensor, Fillable) else np.asarray(tensor).view(Reading), *arguments)
+    return getattr(tensor, "source", None) or tensor
 
 
-def constant_(tensor: Any, val: float) -> Any:
-    return _fillable(tensor).fill_(val)
+def constant_(tensor: Any, val: ArrayLike) -> Any:
+    return _fill(tensor, Fillable.copy_, val)
 
 
 def zeros_(tensor: Any) -> Any:
@@ -36,11 +37,11 @@ def ones_(tensor: Any) -> Any:
 
 
 def uniform_(tensor: Any, a: float = 0.0, b: float = 1.0) -> Any:
-    return _fillable(tensor).uniform_(a, b)
+    return _fill(tensor, Fillable.uniform_, a, b)
 
 
 def normal_(tensor: Any, mean: float = 0.0, std: float = 1.0) -> Any:
-    return _fillable(tensor).normal_(mean, std)
+    return _fill(tensor, Fillable.normal_, mean, std)
 
 
 def trunc_normal_(
@@ -52,7 +53,7 @@ def trunc_normal_(
     rng, values = generator(), np.full(tensor.shape, np.nan)
     while (outside := ~((a <= values) & (values <= b))).any():
         values[outside] = rng.normal(mean, std, np.count_nonzero(outside))
-    return _fillable(tensor).copy_(values)
+    return constant_(tensor, values)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

@@ -12,7 +12,9 @@ from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.tile cimport LINE, Finish, finished
 from cnn_ext.vectors.max2x2 cimport halve
-from cnn_ext.vectors.simd cimport LANES, claim, load, opaque, real, splat, store, sums_at, vec, vfma_into
+from cnn_ext.vectors.simd cimport (
+    LANES, claim, load, opaque, real, splat, store, sums_at, vec, vfma_into,
+)
 
 import numpy as np
 

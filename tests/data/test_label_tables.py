@@ -243,6 +243,11 @@ def test_row_numbers_are_not_taken_for_the_images_names(tmp_path, header):
     assert_holds(data, data.train, X[SHUFFLED], kinds)
 
 
+def test_an_id_that_names_fewer_files_than_another_column_does_not_name_them(tmp_path):
+    data = load(tmp_path, table(["id", "stem", "label"], range(1, 25), range(24), KINDS), "{}.png")
+    assert_holds(data, data.train, X, KINDS)
+
+
 def test_two_untitled_columns_that_could_name_the_images_are_refused(tmp_path):
     with pytest.raises(ValueError, match="columns 1 and 2 could each name the images"):
         load(tmp_path, table(["Nr", "Bild", "label"], range(24), SHUFFLED, KINDS), "{}.png")
@@ -252,7 +257,7 @@ def test_a_table_beside_the_training_table_is_not_trained_on(tmp_path):
     write(tmp_path / "holdout.csv", table(["file", "label"], files()[18:], KINDS[18:]).encode())
     data = load(tmp_path, table(["file", "label"], files()[:18], KINDS[:18]), name="train.csv")
     assert_holds(data, data.train, X[:18], KINDS[:18])
-    assert "6 in no split" in data.notes[0] and "018.png" in data.notes[0]
+    assert "6 seem held out" in data.notes[0] and "018.png" in data.notes[0]
 
 
 def test_a_class_called_train_is_no_split(tmp_path):
@@ -275,12 +280,12 @@ def test_a_split_may_have_a_year(tmp_path):
      ("is_train", [1, 0], "test")],
 )  # fmt: skip
 def test_a_column_of_flags_may_give_the_split(tmp_path, title, flags, split):
-    data = load(tmp_path, table(["file", "animal", title], files(), KINDS, np.repeat(flags, 12)))
+    data = load(tmp_path, table(["file", "label", title], files(), KINDS, np.repeat(flags, 12)))
     assert_holds(data, data.train, X[:12], KINDS[:12])
     assert_holds(data, getattr(data, split), X[12:], KINDS[12:])
 
 
-@pytest.mark.parametrize("titles", [["is_valid"], ["is_car", "is_train"]])
+@pytest.mark.parametrize("titles", [["is_valid"], ["is_car", "is_train"], ["is_valid", "blurry"]])
 def test_such_a_column_may_be_a_label(tmp_path, titles):
     data = load(tmp_path, table(["file", *titles], files(), *FLAGS.T[: len(titles)]))
     assert len(data.train) == 24
@@ -296,7 +301,6 @@ def test_a_row_for_each_label_keeps_labels_of_two_words(tmp_path):
     [
         (["tags"], ['"1,3"', "2", '"2,3"'], ",", "one class or several labels"),
         (["Preis"], ["950", "1.200", "12.525"], ";", "thousands or a fraction"),
-        (["size", "size"], ["1.5,2.5"] * 3, ",", "two columns are titled 'size'"),
     ],
 )
 def test_ambiguous_cells_are_refused(tmp_path, header, cells, separator, message):
@@ -307,6 +311,7 @@ def test_ambiguous_cells_are_refused(tmp_path, header, cells, separator, message
 def test_titles_that_differ_only_in_case_are_two_columns(tmp_path):
     small, large = np.arange(24) + 0.5, np.arange(24) + 100.5
     text = table(["file", "d", "D"], files(), small, large)
+    assert load(tmp_path, text.replace("d,D", "d,d")).classes == ["d", "d (2)"]
     assert load(tmp_path, text).classes == ["d", "D"]
     np.testing.assert_array_equal(load(tmp_path, text, target="d").train.labels[:, 0], small)
 

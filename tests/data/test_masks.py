@@ -176,7 +176,7 @@ def test_pairs_beside_the_training_set_are_not_trained_on(tmp_path):
     for split in "train", "holdout":
         write_pairs(tmp_path / split)
     data = load_dataset(tmp_path)
-    assert len(data.train) == 6 and "6 in no split" in data.notes[0]
+    assert len(data.train) == 6 and "6 seem held out" in data.notes[0]
 
 
 @pytest.mark.parametrize(("image", "mask"), [("ct", "masks"), ("images", "masks_png"),

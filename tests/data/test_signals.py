@@ -91,6 +91,12 @@ def test_a_column_that_is_no_part_of_the_signal_is_left_out_and_named(tmp_path):
     assert "subject" in data.notes[0]
 
 
+def test_other_targets_are_no_part_of_the_signal(tmp_path):
+    titles = [*(f"t{i}" for i in range(30)), "y1", "y2", "y3"]
+    data = load_table(tmp_path, titles, ROWS, ROWS[:, :3] / 7, target="y1")
+    np.testing.assert_array_equal(data.train.images[:, 0], ROWS)
+
+
 def test_a_rising_signal_in_the_first_row_is_no_header(tmp_path):
     rows = np.vstack([np.arange(30), ROWS[1:]])
     assert len(load_table(tmp_path, [], np.where(LABELS > 0, "noise", "ramp"), rows).train) == 12

@@ -132,6 +132,8 @@ def test_an_initialiser_reaches_a_model_that_has_run_but_not_through_a_part_of_a
         with pytest.raises(ValueError, match="read-only"):
             cnn.init.zeros_(part)
     assert layer(x).tolist() == [[3, 3, 3]]
+    assert not layer.weight.data.zero_().any()
+    assert cnn.init.ones_(x) is x
 
 
 def test_a_weight_that_requires_no_gradient_does_not_learn():

@@ -7,10 +7,9 @@ import numpy as np
 
 import cnn.nn as nn
 from cnn.core.arguments import Shape, window_sizes
-from cnn.core.size import holds_size
+from cnn.core.size import holds_size, value_of
 from cnn.formats.onnx.padding import ceil_padding, same_padding
 from cnn.formats.onnx.reading.batch import Batch
-from cnn.formats.onnx.reading.movement import fix_sizes
 from cnn.formats.onnx.reading.node import Node, Operator
 from cnn.formats.onnx.reading.weighted import loaded
 from cnn.graph import trace
@@ -113,9 +112,9 @@ def _transposed_convolution(node: Node) -> Batch:
 def _pool(node: Node) -> Batch:
     windows, ceil_mode = Windows(node, node.get("kernel_shape")), bool(node.get("ceil_mode"))
     x, declared, largest = windows.x, windows.padding, node.operator == "MaxPool"
-    spans = (size == kernel > 1 for size, kernel in zip(x.shape[2:], windows.kernel, strict=True))
-    if node.file.fixes_sizes and any(spans) and not np.any(declared):
-        fix_sizes(x)  # the exporter may have made a global pool into one of this input's size
+    for size, kernel, sides in zip(x.sizes[2:], windows.kernel, declared, strict=True):
+        if node.file.fixes_sizes and value_of(size) == kernel > 1 and not any(sides):
+            int(size)  # the exporter may have made a global pool into one of this input's size
     if largest:
         node.get("storage_order")  # of the indices, which are refused if used
         kind, options = windows.kind("MaxPool"), dict[str, Any](dilation=windows.dilation)
