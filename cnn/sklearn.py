@@ -3,6 +3,7 @@
 # ruff: noqa: E402 - `require` must come before the imports that it explains
 
 import copy
+import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -127,6 +128,7 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
             augment=self.augment,
             progress=bool(self.verbose),
         )
+        model.set_task(dataclasses.replace(model.get_task(), indexed=False))  # type: ignore[call-arg]
         self.model_, self.classes_ = model, classes
         self._layout, self._learnt_pixels = layout, images.dtype == np.uint8
         self._brightest = float(images.max())

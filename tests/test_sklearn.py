@@ -199,3 +199,11 @@ def test_pixels_on_the_other_scale_are_refused_but_dark_ones_are_not(fit, predic
     with pytest.raises(ValueError, match=f"{remedy} by 255"):
         classifier.predict(HELD / 16 * predict)
     assert len(classifier.predict(HELD / 16 * fit / 500)) == len(HELD)
+
+
+def test_the_fitted_model_takes_labels_by_value():
+    x, y = np.float32(np.eye(4)).repeat(8, 0).reshape(-1, 2, 2), np.arange(1, 5).repeat(8)
+    classifier = CNNClassifier(epochs=2, random_state=0).fit(x, y)
+    assert cnn.Trainer(classifier.model_, cnn.SGD()).evaluate(x, y).accuracy == classifier.score(
+        x, y
+    )

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from cnn.data import warping
 from cnn.data.handwriting import Upstroke
 from cnn.data.warping import Size
 
+_FEWEST_PIXELS = 1 << 16  # that an augmentation takes at once
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -42,6 +43,28 @@ def augment(
             planes = change(planes, rng)
         images = planes[:, :, 0] if images.ndim == 3 else planes
     return images, targets
+
+
+def augment_alike(
+    augmentations: Sequence[Callable[..., Array]],
+    inputs: Sequence[Array],
+    targets: Array,
+    rng: "np.random.Generator",
+) -> list[Array]:
+    """A model's inputs, and then its targets. Its images may lie over each other, so move alike.
+
+    Each gets the same draws, for so few samples at a time that no augmentation cuts them up.
+    """
+    images = [place for place, x in enumerate(inputs) if x.ndim > 2]
+    step, parts = max(1, _FEWEST_PIXELS // max(x[0].size for x in inputs)), []
+    for start in range(0, len(targets), step):
+        *part, moved = (x[start : start + step] for x in (*inputs, targets))
+        for change in augmentations:
+            seed, unmoved = rng.integers(2**63), moved
+            for i in reversed(images):  # the targets follow the first
+                part[i], moved = augment([change], part[i], unmoved, np.random.default_rng(seed))
+        parts.append((*part, moved))
+    return [np.concatenate(each) for each in zip(*parts, strict=True)]
 
 
 def _cover(targets: Any, images: Array) -> bool:
@@ -200,7 +223,7 @@ class Crop(Movement):
 
     scale: float = 0.75
     aspect: float = 1.0
-    _pixels_at_once = 1 << 16
+    _pixels_at_once = _FEWEST_PIXELS
 
     def __post_init__(self) -> None:
         number("scale", self.scale, 0.05, 1)
@@ -231,7 +254,7 @@ class Affine(Movement):
     scale: float = 0.1
     shear: float = 0.0
     pixels: float = 0.0
-    _pixels_at_once = 1 << 16
+    _pixels_at_once = _FEWEST_PIXELS
 
     def __post_init__(self) -> None:
         number("degrees", self.degrees, 0, 180)

@@ -76,6 +76,11 @@ class Regression(Task):
             targets = shaped(targets)
             if self.pixels and targets.dtype.kind != "f":
                 return targets / np.float32(255)
+            if self.pixels and targets.max(initial=0) > 2:
+                raise ValueError(
+                    f"float targets run up to {targets.max():g}, but the model learnt 8-bit "
+                    "images: pass uint8, or divide them by 255"
+                )
             if self.logits and not 0 <= targets.min() <= targets.max() <= 1:
                 raise ValueError(
                     f"a binary loss takes targets from 0 to 1, not from {targets.min():g} to "

@@ -1,6 +1,5 @@
 """An epoch's batches, gathered and augmented many at a time so that a step costs two slices."""
 
-import copy
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.data import rows as blockwise
-from cnn.data.augment import augment
+from cnn.data.augment import augment, augment_alike
 from cnn.training.recipe import Recipe
 from cnn.training.samples import Inputs, Samples
 
@@ -89,15 +88,10 @@ class Batches:
     def _augmented(
         self, inputs: Inputs, targets: Array, rng: "np.random.Generator"
     ) -> tuple[Inputs, Array]:
-        changes = self.recipe.augment
-        first, *others = inputs if isinstance(inputs, tuple) else (inputs,)
-        # Further images get the same draws, as they may lie over the first.
-        others = [
-            augment(changes, x, np.empty(len(x)), copy.deepcopy(rng))[0] if x.ndim > 2 else x
-            for x in others
-        ]
-        if first.ndim > 2 or not others:
-            first, targets = augment(changes, first, targets, rng)
-        if len(first) != len(targets):
+        if isinstance(inputs, tuple):
+            *changed, targets = augment_alike(self.recipe.augment, inputs, targets, rng)
+        else:
+            *changed, targets = augment(self.recipe.augment, inputs, targets, rng)
+        if any(len(x) != len(targets) for x in changed):
             raise ValueError("an augmentation must return as many images as it is given")
-        return (first, *others) if others else first, targets
+        return tuple(changed) if isinstance(inputs, tuple) else changed[0], targets

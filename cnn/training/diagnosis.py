@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cnn.core.arrays import Array
-from cnn.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss
+from cnn.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, NLLLoss
 from cnn.training.history import History
 from cnn.training.problem import Problem
 
@@ -35,6 +35,11 @@ def diagnose(history: History, problem: Problem, lr: float, balanced: bool) -> l
             "slows learning. Leave that layer out: predict_proba gives probabilities without it."
         ]
     losses = history.curve.points()[1]
+    if isinstance(problem.loss, NLLLoss) and losses.min(initial=0) < 0:
+        return [
+            "The loss is negative, since NLLLoss takes log-probabilities. End the model with "
+            "LogSoftmax, or use CrossEntropyLoss."
+        ]
     if len(losses) < 2 * PARTS:
         return []
     parts = np.array([part.mean() for part in np.array_split(losses, PARTS)])

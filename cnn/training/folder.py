@@ -54,6 +54,11 @@ class RunFolder:
             raise ValueError(
                 f"another run is writing to {self.path}: wait for it, or choose another folder"
             ) from None
+        if self.has(CONFIG) and not self.has(LAST):
+            raise ValueError(
+                f"{self.path} has a {CONFIG}, but no {LAST}, and a run would replace it: choose "
+                "another folder"
+            )
         if not resume and any(map(self.has, FILES)):
             raise ValueError(
                 f"{self.path} already holds a run: choose another folder, or continue it with "

@@ -311,6 +311,9 @@ class Loop:
             "best": self.best,
             "mean": self.mean,
         }
+        if self.callbacks:  # one may have frozen or thawed a layer
+            flags = [parameter.frozen for parameter in self.model._named_parameters().values()]
+            groups["frozen"] = {"flags": np.array(flags)}
         about = modelfile.annotations(self.model)
         weights = self._weights.take()
         return Checkpoint(self.settings, self.position, self.history, weights, groups, about)
@@ -319,6 +322,11 @@ class Loop:
         self.position, self.history = saved.position, saved.history
         self.model.load_state_dict(saved.weights)
         self.model.load_random_state(saved.groups.get("random", {}))
+        if frozen := saved.groups.get("frozen"):
+            parameters = self.model._named_parameters().values()
+            for parameter, flag in zip(parameters, frozen["flags"], strict=True):
+                parameter.frozen = flag
+            self._use(self._learner)
         self.optimizer.load_state_dict(self.model, saved.groups.get("optimizer", {}))
         self.best, self.mean = saved.groups.get("best", {}), saved.groups.get("mean", {})
         self.model.input_rule = modelfile.input_rule_in(saved.description)

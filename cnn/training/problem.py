@@ -177,6 +177,15 @@ class Problem:
         )
         return Dataset(train, None, [], validation).copy_notes()
 
+    def scale_notes(self, old: InputRule | None) -> list[str]:
+        """`fit` feeds arrays as `model(x)` does, so their type can change the network's scale."""
+        if old and self.rule and old.white == self.rule.white and old.scale != self.rule.scale:
+            return [
+                "warning: the network divides uint8 by 255 and takes floats as they are, so it "
+                "now sees these pixels on another scale than it learnt: give the earlier type"
+            ]
+        return []
+
     def describe(self, model: Model) -> None:
         """Tell `model` what its inputs are like, and what its outputs mean."""
         if model.input_rule != self.rule:

@@ -142,7 +142,9 @@ class Trainer:
             from cnn.training.mpi import MpiTeam
 
             team = MpiTeam(communicator)
-        loss = None if self.loss is self._default_loss else self.loss
+        # Further rows may look like classes by chance, so a loss that was chosen for others stays.
+        stays = self.history and self.model.task in ("multilabel", "regression") and not task
+        loss = None if self.loss is self._default_loss and not stays else self.loss
         problem = Problem(
             self.model, loss, images, labels,
             classes=classes, task=task, validation=validation, seed=seed,
@@ -154,7 +156,8 @@ class Trainer:
         )  # fmt: skip
         if loss is None:
             self.loss = self._default_loss = problem.loss
-        for note in problem.copy_notes() if progress else ():
+        notes = problem.scale_notes(self.model.input_rule)
+        for note in notes + problem.copy_notes() if progress else ():
             loop.progress.say(note)
         with contextlib.ExitStack() as stack:
             loop.begin(None if out is None else team.open_folder(stack, out, resume))

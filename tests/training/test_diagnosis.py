@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.training import digits, small_model
+from support.training import digits, fitted, small_model
 
 import cnn
 
@@ -80,3 +80,8 @@ def test_a_rare_class_that_is_learnt_is_not_called_stuck():
     loss = cnn.CrossEntropyLoss(label_smoothing=0.1)
     trainer = cnn.Trainer(small_model(outputs=2), cnn.Adam(lr=0.003), loss)
     assert not trainer.fit(images[keep], labels[keep], epochs=6, progress=False).problems
+
+
+def test_a_missing_log_softmax_is_named():
+    trainer = fitted(small_model(), *digits(200), loss=cnn.NLLLoss(), epochs=2)
+    assert "End the model with LogSoftmax" in trainer.history.problems[0]

@@ -285,3 +285,28 @@ def test_resume_without_out_takes_the_newest_matching_run(reference, tmp_path, m
     command(*arguments, "--resume")
     assert f"{newest} has finished" in capsys.readouterr().err
     assert len(list((tmp_path / "runs").iterdir())) == 3
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_run_whose_callback_freezes_or_thaws_layers_resumes(tmp_path, frozen):
+    def run(stop=None, **options):
+        def switch(trainer, history):
+            trainer.model[:2].frozen = frozen == (history.epochs < 2)
+            if history.epochs == stop:
+                raise KeyboardInterrupt
+
+        trainer = stateful_trainer()
+        trainer.model[:2].frozen = frozen
+        trainer.fit(*digits(100), epochs=5, callbacks=[switch], progress=False, **options)
+        return trainer.model
+
+    with pytest.raises(KeyboardInterrupt):
+        run(4, out=tmp_path)
+    assert_same_weights(run(out=tmp_path, resume=True), run())
+
+
+@pytest.mark.parametrize("resume", [[], ["--resume"]])
+def test_a_config_of_the_users_in_the_folder_is_not_taken_for_a_run(tmp_path, resume):
+    (path := tmp_path / "config.yaml").write_text(text := "# mine\n" + CONFIG)
+    message = refusal("train", "--config", path, "--out", tmp_path, "--epochs", 1, *resume)
+    assert "config.yaml, but no last.safetensors" in message and path.read_text() == text

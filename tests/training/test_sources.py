@@ -9,7 +9,10 @@ from support.training import assert_same_weights, digits, discs, fitted, pixel_m
 import cnn
 from cnn.data import rows
 from cnn.training import iterables
+from cnn.training.batches import Batches
 from cnn.training.checkpoint import Checkpoint
+from cnn.training.problem import Problem
+from cnn.training.recipe import Recipe
 
 X, Y = digits(120)
 BATCHES = [(X[start : start + 16], Y[start : start + 16]) for start in range(0, 120, 16)]
@@ -210,3 +213,22 @@ def test_flat_rows_are_images_to_a_network_that_takes_only_those():
 def test_file_names_in_place_of_images_are_refused_with_the_remedy():
     with pytest.raises(ValueError, match="load_dataset"):
         fitted(small_model(), ["a.png", "b.png"], [0, 1])
+
+
+class Overlay(cnn.Module):
+    def forward(self, table, colour, grey):
+        return cnn.cat([colour, grey], 1)
+
+
+@pytest.mark.parametrize(
+    "changes", [[cnn.Shift(4)], [cnn.Crop()], [cnn.Noise(0), cnn.Flip()], [cnn.Turn()]], ids=str
+)
+def test_all_the_images_of_a_sample_and_its_target_move_alike(changes):
+    grey = np.random.default_rng(0).random((40, 1, 64, 64), np.float32)
+    inputs = np.zeros((40, 2), np.float32), grey.repeat(3, 1), grey
+    problem = Problem(Overlay(), cnn.MSELoss(), inputs, grey.repeat(4, 1))
+    recipe = Recipe(1, 40, cnn.Constant(), changes, None, None, 0, False, None)
+    chunk = next(Batches(problem.training, recipe, 1).chunks(0))
+    _, colour, moved = chunk.inputs
+    assert not np.isin(moved[:, 0, 0, 0], grey[:, 0, 0, 0]).all()
+    np.testing.assert_allclose(np.concatenate([colour, moved], 1), chunk.targets, atol=1e-6)

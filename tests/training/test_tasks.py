@@ -309,3 +309,25 @@ def test_masks_that_hold_the_given_classes_are_read_so_in_every_block(monkeypatc
     images[0], masks[0] = 50, 1  # on its own, this could be an index
     trainer = fitted(pixel_model(2), images, masks, classes=[1, 2], batch_size=4)
     assert trainer.evaluate(images[:1], masks[:1]).accuracy == 1
+
+
+@pytest.mark.parametrize("types", [(np.uint8, np.float32), (np.float32, np.uint8)])
+def test_a_second_fit_on_the_same_pixels_in_another_type_says_that_they_differ(types, capsys):
+    model = pixel_model(2)
+    for dtype, differs in (types[0], False), (types[0], False), (types[1], True):
+        fitted(model, IMAGES.astype(dtype), MASKS, epochs=1, progress=True)
+        assert ("on another scale" in capsys.readouterr().err) == differs
+
+
+def test_a_second_fit_keeps_the_task_of_the_first():
+    x, flags = np.float32(np.eye(4)), np.array([[1, 0], [0, 1], [1, 1], [0, 0]])
+    for targets, task in (flags, "multilabel"), (np.arange(4.0)[:, None], "regression"):
+        trainer = fitted(cnn.Sequential(cnn.Linear(4, targets.shape[1])), x, targets)
+        trainer.fit(x[:2], targets[:2], progress=False)
+        assert trainer.model.task == task
+
+
+def test_float_pixels_are_refused_as_the_targets_of_a_model_of_8_bit_ones():
+    trainer = fitted(pixel_model(1), IMAGES, IMAGES, loss=cnn.MSELoss(), epochs=1)
+    with pytest.raises(ValueError, match="pass uint8"):
+        trainer.evaluate(IMAGES, IMAGES.astype(np.float32))
