@@ -7,6 +7,9 @@
 # There is too little arithmetic to repay a padded copy, so a table holds the address of each pixel
 # that a strip reads, and that of some zeros for the padding.
 #
+# Pixels of 128, 256 or more channels lie in a few sets of the cache, which would drop a line before
+# its second vector is read. Their rows are first copied into a ring with a longer pitch.
+#
 # Groups of a few channels work the same way, if several fill a vector: there is then a line for
 # each in channel of the group too, which a permutation spreads over its group's lanes.
 
@@ -16,6 +19,7 @@ from cnn_ext.conv.epilogue cimport Epilogue, finish_at
 from cnn_ext.conv.sweep cimport Axis, axis_of, extent
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.tile.tile cimport LINE, Finish
+from cnn_ext.vectors.copying cimport copy_rows
 from cnn_ext.vectors.maths cimport clamp, permute
 from cnn_ext.vectors.simd cimport (
     LANES, at, claim, fetch, load, load_bits, opaque, real, real_bits, splat, store, sums_at,
@@ -84,6 +88,7 @@ cdef class DepthwiseSweep(Op):
     cdef const real_bits[:, ::1] spreads  # for each member, the permutation
     cdef real[:, ::1] weights
     cdef Index tap_step
+    cdef Index pitch, ring_rows, ring_start  # of the pixels that are read; the ring is in `scratch`
     cdef const real[::1] zeros
 
     def __init__(self, Tensor source, Tensor target, down, across, Index members):
@@ -107,15 +112,25 @@ cdef class DepthwiseSweep(Op):
         self.length = 7 if len(starts[0]) == len(starts[1]) else LONGEST
         self.columns = np.sort(np.array(starts[self.length - 7], np.intp))
         self.zeros = np.zeros(whole_vectors(source.pitch), f"f{sizeof(real)}")
-        self.scratch = Tensor(1, len(self.lines) * sizeof(Reading) // sizeof(real))
+        self.make_room(len(down.taps) * wide // (down.step * across.step))
         self.max_parts = down.count * len(self.columns)
         self.cost = (<double>source.count * down.count * across.count * source.pitch / LANES
                      * (0.8 * len(down.taps) * wide * members + 6))
 
+    cdef void make_room(self, Index readings):
+        """For the table and, if each input has enough `readings` to repay it, for a ring."""
+        cdef Index pitch = self.source.pitch, rows = min(self.down.reach, self.height)
+        cdef Index ring = rows * self.width * (pitch + LINE), evenness = min(pitch & -pitch, 512)
+        cdef bint crowded = LANES < LINE and evenness >= 128 and evenness * readings >= 1024
+        self.ring_rows = rows if crowded and self.height > 1 and ring <= 4 * NEAR_REALS else 0
+        self.ring_start = ceil_div(len(self.lines) * sizeof(Reading), LINE * sizeof(real)) * LINE
+        self.pitch = pitch + LINE if self.ring_rows else pitch
+        self.scratch = Tensor(1, self.ring_start + (ring if self.ring_rows else 0))
+
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Index pitch = self.source.pitch, strips = self.columns.shape[0]
         cdef Index span = extent(&self.across, (self.length - 1) * self.across.spread + 1)
-        cdef Index n, _, row, strip, column, left
+        cdef Index n, _, row, strip, column, left, copied
         cdef bint gradient = self.sums is not None, inside, was_inside
         # The 1×1 convolutions around it share out their channels too if they have few pixels.
         cdef bint by_channels = not gradient and 7 * self.height * self.width * job.count < pitch
@@ -130,16 +145,18 @@ cdef class DepthwiseSweep(Op):
             memset(weights, 0, self.sums.size * sizeof(real))
         for n in range(job.count):
             sample, was_inside = at(self.source, job) + n * self.source.size, False
-            row, strip = mine.start // strips, mine.start % strips
+            row, strip, copied = mine.start // strips, mine.start % strips, 0
             for _ in range(mine.start, mine.stop):
+                if self.ring_rows:
+                    copied = self.fill_ring(job, sample, row, copied, s.vectors)
                 column = self.columns[strip]
                 left = column * self.across.step + self.across.low
                 inside = left >= 0 and left + span <= self.width
                 if inside and was_inside:
-                    s.shift += (column - self.columns[strip - 1]) * self.across.step * pitch
+                    s.shift += (column - self.columns[strip - 1]) * self.across.step * self.pitch
                 else:
                     self.locate(job, &s, sample, weights, row, column)
-                if self.source.size > NEAR_REALS:
+                if self.source.size > NEAR_REALS and not self.ring_rows:
                     s.ahead = sample + pitch * (
                         ((row - 1) * self.down.step + self.down.low + self.down.reach) * self.width
                         + self.across.low + extent(&self.across, (strip + 1) * self.length))
@@ -154,21 +171,37 @@ cdef class DepthwiseSweep(Op):
                 if strip == strips:
                     row, strip, was_inside = row + 1, 0, False
 
+    cdef Index fill_ring(self, const Job* job, const real* sample, Index row, Index copied,
+                         Span vectors) noexcept nogil:
+        """Copies what that row of outputs reads, after the first `copied` rows. Returns the end."""
+        cdef Index top = row * self.down.step + self.down.low, pitch = self.source.pitch, y
+        cdef Index stop = min(top + self.down.reach, self.height), first = vectors.start * LANES
+        cdef real* ring = at(self.scratch, job) + self.ring_start + first
+        for y in range(max(top, copied), stop):
+            copy_rows(sample + y * self.width * pitch + first, pitch,
+                      ring + y % self.ring_rows * self.width * self.pitch, self.pitch, self.width,
+                      vectors.stop * LANES - first)
+        return max(stop, copied)
+
     cdef void locate(self, const Job* job, Strip* s, const real* sample, real* weights, Index row,
                      Index column) noexcept nogil:
         """Fills in the readings of the strip at that position."""
         cdef Reading* readings = <Reading*>at(self.scratch, job)
         cdef const Line* lines = <const Line*>&self.lines[0, 0]
         cdef const real* zeros = &self.zeros[0]
-        cdef Index pitch = self.source.pitch, width = self.width, k, i, y, x
+        cdef Index pitch = self.pitch, width = self.width, k, i, y, x
         cdef Index skip = self.across.spread, count = 0, lone = 0
         cdef Index reads = (self.length - 1) * self.across.step + self.taps
+        if self.ring_rows:
+            sample = at(self.scratch, job) + self.ring_start
         for k in range(self.lines.shape[0] - 1):
             if k == self.long_lines:
                 skip, reads = skip * self.across.step, self.length
             y, x = row * self.down.step + lines[k].row, column * self.across.step + lines[k].column
             if not 0 <= y < self.height:
                 continue
+            if self.ring_rows:
+                y %= self.ring_rows
             readings[count].weights = weights + lines[k].weights * self.tap_step
             readings[count].spread = &self.spreads[lines[k].member, 0]
             for i in range(reads):
