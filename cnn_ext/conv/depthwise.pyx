@@ -10,8 +10,8 @@
 # Pixels of 128, 256 or more channels lie in a few sets of the cache, which would drop a line before
 # its second vector is read. Their rows are first copied into a ring with a longer pitch.
 #
-# Groups of a few channels work the same way, if several fill a vector: there is then a line for
-# each in channel of the group too, which a permutation spreads over its group's lanes.
+# Groups of a few channels work the same way, if one or several fill a vector: there is then a line
+# for each in channel of the group too, which a splat or a permutation spreads over its lanes.
 
 from libc.string cimport memset
 
@@ -20,7 +20,7 @@ from cnn_ext.conv.sweep cimport Axis, axis_of, extent
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.tile.tile cimport LINE, Finish
 from cnn_ext.vectors.copying cimport copy_rows
-from cnn_ext.vectors.maths cimport clamp, permute
+from cnn_ext.vectors.maths cimport clamp, permute_halves
 from cnn_ext.vectors.simd cimport (
     LANES, at, claim, fetch, load, load_bits, opaque, real, real_bits, splat, store, sums_at,
     unshared, vec, vector_start, vectors_in, vfma_into, whole_vectors,
@@ -33,6 +33,8 @@ cdef enum:
     WIDEST = 7   # line
     READS = 20   # pixels that a strip reads for one line, at most
     NEAR_REALS = 65536  # a sample this small needs no prefetching
+    LEAST_RING = 6144   # fewer reals stay in the level-1 cache however they lie
+    MOST_RING = 262144
 
 cdef struct Line:
     Index row, column  # of its first input, from a position's own
@@ -48,7 +50,7 @@ cdef struct Reading:
 # The sizes of the innermost loops. As constants, they keep the sums in registers.
 cdef struct Form:
     int length, taps, step
-    bint grouped, gradient
+    bint grouped, splats, gradient
 
 cdef struct Strip:
     const Reading* readings
@@ -122,7 +124,7 @@ cdef class DepthwiseSweep(Op):
         cdef Index pitch = self.source.pitch, rows = min(self.down.reach, self.height)
         cdef Index ring = rows * self.width * (pitch + LINE), evenness = min(pitch & -pitch, 512)
         cdef bint crowded = LANES < LINE and evenness >= 128 and evenness * readings >= 1024
-        self.ring_rows = rows if crowded and self.height > 1 and ring <= 4 * NEAR_REALS else 0
+        self.ring_rows = rows if crowded and rows > 1 and LEAST_RING <= ring <= MOST_RING else 0
         self.ring_start = ceil_div(len(self.lines) * sizeof(Reading), LINE * sizeof(real)) * LINE
         self.pitch = pitch + LINE if self.ring_rows else pitch
         self.scratch = Tensor(1, self.ring_start + (ring if self.ring_rows else 0))
@@ -189,7 +191,7 @@ cdef class DepthwiseSweep(Op):
         cdef Reading* readings = <Reading*>at(self.scratch, job)
         cdef const Line* lines = <const Line*>&self.lines[0, 0]
         cdef const real* zeros = &self.zeros[0]
-        cdef Index pitch = self.pitch, width = self.width, k, i, y, x
+        cdef Index pitch = self.pitch, width = self.width, k, i, y, x, member
         cdef Index skip = self.across.spread, count = 0, lone = 0
         cdef Index reads = (self.length - 1) * self.across.step + self.taps
         if self.ring_rows:
@@ -204,8 +206,9 @@ cdef class DepthwiseSweep(Op):
                 y %= self.ring_rows
             readings[count].weights = weights + lines[k].weights * self.tap_step
             readings[count].spread = &self.spreads[lines[k].member, 0]
+            member = lines[k].member if self.members == LANES else 0
             for i in range(reads):
-                readings[count].pixels[i] = (sample + (y * width + x) * pitch
+                readings[count].pixels[i] = (sample + (y * width + x) * pitch + member
                                              if <size_t>x < <size_t>width else zeros)
                 x += skip
             count, lone = count + 1, lone + (k >= self.long_lines)
@@ -246,24 +249,27 @@ cdef class DepthwiseWeightGradient(DepthwiseSweep):
 
 
 cdef inline void with_line(DepthwiseSweep op, const Strip* s, bint gradient) noexcept nogil:
-    cdef Index step = op.across.step
-    if op.members > 1:
-        if step == 1:
-            with_length(op, s, Form(0, 3, 1, True, gradient))
-        else:
-            with_length(op, s, Form(0, 3, 2, True, gradient))
-    elif op.taps == 3 and step == 1:
-        with_length(op, s, Form(0, 3, 1, False, gradient))
+    if op.members == LANES:
+        with_step(op, s, Form(0, 3, 0, True, True, gradient))
+    elif op.members > 1:
+        with_step(op, s, Form(0, 3, 0, True, False, gradient))
     elif op.taps == 3:
-        with_length(op, s, Form(0, 3, 2, False, gradient))
-    elif op.taps == 5 and step == 1:
-        with_length(op, s, Form(0, 5, 1, False, gradient))
+        with_step(op, s, Form(0, 3, 0, False, False, gradient))
     elif op.taps == 5:
-        with_length(op, s, Form(0, 5, 2, False, gradient))
+        with_step(op, s, Form(0, 5, 0, False, False, gradient))
     elif op.taps == 7:
-        with_length(op, s, Form(0, 7, 1, False, gradient))
+        with_length(op, s, Form(0, 7, 1, False, False, gradient))
     else:
-        with_length(op, s, Form(0, 2, 1, False, gradient))
+        with_length(op, s, Form(0, 2, 1, False, False, gradient))
+
+
+cdef inline void with_step(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
+    if op.across.step == 1:
+        form.step = 1
+        with_length(op, s, form)
+    else:
+        form.step = 2
+        with_length(op, s, form)
 
 
 cdef inline void with_length(DepthwiseSweep op, const Strip* s, Form form) noexcept nogil:
@@ -281,7 +287,7 @@ cdef inline void sweep_strip(DepthwiseSweep op, const Strip* s, Form form) noexc
     cdef Index pitch = op.source.pitch, step = s.step, v, c, k
     cdef Index tap_step = op.tap_step * op.members
     cdef real* y
-    cdef Form lone = Form(form.length, 1, 1, form.grouped, form.gradient)
+    cdef Form lone = Form(form.length, 1, 1, form.grouped, form.splats, form.gradient)
     cdef int i
     for v in range(s.vectors.start, s.vectors.stop):
         c = vector_start(v, pitch)
@@ -350,8 +356,10 @@ cdef inline void store_strip(const Strip* s, vec* strip, Index c, Index step,
 
 
 cdef inline vec read(const Reading* reading, int pixel, Index offset, Form form) noexcept nogil:
-    cdef vec x = load(reading.pixels[pixel] + offset)
-    return permute(x, load_bits(reading.spread)) if form.grouped else x
+    cdef const real* x = reading.pixels[pixel] + offset
+    if form.splats:
+        return splat(x[0])
+    return permute_halves(load(x), load_bits(reading.spread)) if form.grouped else load(x)
 
 
 cdef inline void add_to_strip(const Strip* s, const Reading* reading, Index c, Index tap_step,

@@ -13,6 +13,15 @@ PRIMITIVE vec permute(vec value, mask from) {
 #endif
 }
 
+/* The same, if no lane leaves its half of the vector. AVX2 is then several times as fast. */
+PRIMITIVE vec permute_halves(vec value, mask from) {
+#if defined(__AVX2__) && CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64)
+    return _mm256_permutevar_ps(value, (__m256i)from);
+#else
+    return permute(value, from);
+#endif
+}
+
 PRIMITIVE mask to_whole_numbers(vec value) { return __builtin_convertvector(value, mask); }
 
 /* Bit i says whether any bit of lane i is set. */

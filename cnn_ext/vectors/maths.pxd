@@ -12,6 +12,7 @@ from cnn_ext.vectors.simd cimport (
 cdef extern from "cnn_ext/vectors/lanes.h" nogil:
     vec vmin(vec a, vec b)
     vec permute(vec value, mask lanes)
+    vec permute_halves(vec value, mask lanes)
     vec load_halves(const real* low, const real* high)
     mask to_whole_numbers(vec value)
 

@@ -8,6 +8,10 @@ from cnn_ext.vectors.simd cimport (
     vmax, vselect,
 )
 
+# So many, with the steps within one of them, and from each to the next.
+cdef struct Windows:
+    Index line, pitch, count, x_step, y_step
+
 
 cdef inline vec largest_of(vec a, vec b, vec c, vec d) noexcept nogil:
     return nan_where(either_nan(a, b) | either_nan(c, d), vmax(vmax(a, b), vmax(c, d)))
@@ -48,23 +52,32 @@ cdef inline void halve(vec a, vec b, vec c, vec d, real* y, real* winner, bint r
 cdef inline void halve_rows(const real* x, Index line, Tensor pooled, Index rows, Span channels,
                             real* y, real* winners, bint rectify) noexcept nogil:
     """Max-pool 2 * `rows` rows of x, which are `line` apart, into rows like those of `pooled`."""
-    cdef Index pitch = pooled.pitch, width = pooled.width, row, v, out
+    cdef Index pitch = pooled.pitch, vectors = (channels.stop - channels.start) // LANES
+    cdef Index row, i, out
+    # A run goes along a pixel, in the order of memory, unless that has too few vectors.
+    cdef Windows run = Windows(line, pitch, vectors, LANES, LANES)
+    cdef Index runs = pooled.width, x_step = 2 * pitch, y_step = pitch
+    if vectors < 4:
+        run, runs = Windows(line, pitch, runs, x_step, y_step), vectors
+        x_step = y_step = LANES
+    x += channels.start
     for row in range(rows):
-        for v in range(channels.start // LANES, channels.stop // LANES):
-            out = row * width * pitch + v * LANES
+        for i in range(runs):
+            out = row * pooled.width * pitch + channels.start + i * y_step
             if winners:
-                halve_row(x + v * LANES, line, pitch, width, y + out, winners + out, rectify, True)
+                halve_run(x + i * x_step, run, y + out, winners + out, rectify, True)
             else:
-                halve_row(x + v * LANES, line, pitch, width, y + out, y, rectify, False)
+                halve_run(x + i * x_step, run, y + out, y, rectify, False)
         x += 2 * line
 
 
-cdef inline void halve_row(const real* x, Index line, Index pitch, Index width, real* y,
-                           real* winners, bint rectify, bint training) noexcept nogil:
+cdef inline void halve_run(const real* x, Windows run, real* y, real* winners, bint rectify,
+                           bint training) noexcept nogil:
     cdef vec a, b, c, d
-    cdef Index column
-    for column in range(width):
-        a, b, c, d = load(x), load(x + pitch), load(x + line), load(x + line + pitch)
+    cdef Index i
+    for i in range(run.count):
+        a, b = load(x), load(x + run.pitch)
+        c, d = load(x + run.line), load(x + run.line + run.pitch)
         fence()  # or GCC loads each of them twice
-        halve(a, b, c, d, y + column * pitch, winners + column * pitch, rectify, training)
-        x += 2 * pitch
+        halve(a, b, c, d, y + i * run.y_step, winners + i * run.y_step, rectify, training)
+        x += run.x_step

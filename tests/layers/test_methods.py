@@ -40,7 +40,7 @@ def convolutions(draw, method):
     kernel, stride, dilation = two(draw, 1, 4), two(draw, 1, 3), two(draw, 1, 2)
     padding = two(draw, 0, 3)
     if method == "depthwise":
-        inputs = outputs = draw(st.sampled_from([1, 1, 1, 2, 4, 8]))
+        inputs = outputs = draw(st.sampled_from([1, 1, 1, 2, 4, 8, 16]))
         groups = draw(st.sampled_from([2, 5, 16, 19]))
         if draw(st.integers(0, 3)):
             kernel = draw(st.integers(1, 3)), draw(st.sampled_from([3, 5, 7, 4, 9, 11]))
@@ -263,6 +263,22 @@ def test_a_depthwise_convolution_of_a_signal(kernel_set, kernel, stride, dilatio
     alone = cnn.Conv1d(19, 19, kernel, stride, 2, dilation=dilation, groups=19)
     for model in alone, cnn.Sequential(copy.deepcopy(alone), cnn.SiLU()):
         layer, x, dy = make_case(model, (2, 19, 149))
+        with forcing("depthwise"), split("shared out", 3):
+            assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 2)])
+@pytest.mark.parametrize(
+    ("members", "shape"),
+    [(1, (512, 9, 17)), (1, (512, 4, 5)), (4, (128, 7, 17)), (8, (256, 2, 13))],
+)
+def test_depthwise_rows_that_crowd_the_cache_go_through_a_ring(
+    kernel_set, members, shape, stride, dilation
+):
+    conv = cnn.Conv2d(shape[0], shape[0], 3, stride, dilation, dilation, shape[0] // members)
+    for batch in 1, 3:
+        layer, x, dy = make_case(conv, (batch, *shape))
         with forcing("depthwise"), split("shared out", 3):
             assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
 

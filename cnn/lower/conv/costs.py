@@ -31,9 +31,11 @@ CYCLES: Work = {
     "sample result": 3.28,
     "transposed vector": 7.03,
     "depthwise FMA": 1.33,
+    "splat FMA": 1.2,
     "permuted FMA": 1.68,
     "FMA of a lone tap": 2.26,
     "depthwise result": 8.91,
+    "located line": 45,
     "scattered sum": 3.77,
     "patch FMA": 1.34,
     "patch": 3.71,
@@ -160,14 +162,20 @@ def samples(p: Pass, cpu: Cpu) -> Work:
 
 
 def depthwise(p: Pass, cpu: Cpu) -> Work:
+    """A strip is 7 or 8 long. Up to three of a row have their lines located."""
     conv, members = p.conv, p.conv.x.channels // p.conv.groups
-    waste = max(7 / conv.y.width, 1) if conv.x.width > 1 else 1  # a strip is 7 or 8 long
+    along, waste = conv.axes[conv.x.width > 1], max(7 / conv.y.width, 1) if conv.x.width > 1 else 1
     products = conv.y.size / cpu.lanes * conv.taps * members * waste
-    kind = "permuted FMA" if members > 1 else "depthwise FMA"
-    along = conv.axes[conv.x.width > 1]
-    if along.kernel < 2 + (members > 1) or along.stride > 2:
-        kind = "FMA of a lone tap"
-    return {kind: products, "depthwise result": p.sides[1].size / cpu.lanes}
+    kind = {1: "depthwise FMA", cpu.lanes: "splat FMA"}.get(members, "permuted FMA")
+    in_lines = along.kernel - along.kernel % 3 if members > 1 else along.kernel * (along.kernel > 1)
+    share = in_lines / along.kernel * (along.stride <= 2)
+    strips = conv.y.height * conv.y.width / along.outputs * min(_ceil(along.outputs, 8), 3)
+    return {
+        kind: products * share,
+        "FMA of a lone tap": products * (1 - share),
+        "depthwise result": p.sides[1].size / cpu.lanes,
+        "located line": strips * conv.taps * members * (1 - 2 / 3 * share),
+    }
 
 
 def scatter(p: Pass, cpu: Cpu) -> Work:

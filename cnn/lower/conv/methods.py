@@ -57,10 +57,9 @@ def _samples_apply(p: Pass, cpu: Cpu) -> bool:
 
 
 def _depthwise_applies(p: Pass, cpu: Cpu) -> bool:
-    """A group that fills a vector leaves the direct method no idle lanes."""
     conv = p.conv
     alike = conv.x.channels == conv.y.channels and conv.x.pitch == conv.y.pitch >= cpu.lanes
-    return conv.groups > 1 and alike and cpu.lanes % (2 * conv.x.channels // conv.groups) == 0
+    return conv.groups > 1 and alike and cpu.lanes % (conv.x.channels // conv.groups) == 0
 
 
 def _scatter_applies(p: Pass, cpu: Cpu) -> bool:
