@@ -23,10 +23,10 @@ def new_table(plan: Plan, channels: int) -> Array:
 
 @dataclass
 class PixelPasses:
-    """The operations of a batch norm that visit every value."""
+    """The operations of a batch or group norm that visit every value."""
 
     kernels: Kernels
-    table: Array
+    table: Any  # an array or, for a group norm, a tensor with one for each sample
     from_batch: bool
     activation: tuple[int, float, float]
 
@@ -69,11 +69,15 @@ def _halved(plan: Plan, node: Node, x: Value) -> Value | None:
     return None
 
 
+def has_dear_slope(node: Node) -> bool:
+    return any(one.op in DEAR_SLOPES for one in node.fused)
+
+
 def _room_for_dy(plan: Plan, node: Node, x: Value, dy: Value) -> Value | None:
     """Where dy waits for the batch's sums, if it is to be halved or its slope is dear to repeat."""
     if not x.needs_gradient or plan.is_kept_anyway(dy):
         return None
-    dear = node.arguments["from_batch"] and any(one.op in DEAR_SLOPES for one in node.fused)
+    dear = node.arguments["from_batch"] and has_dear_slope(node)
     return _halved(plan, node, x) or (plan.value(x.shape) if dear else None)
 
 

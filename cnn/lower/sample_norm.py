@@ -1,13 +1,16 @@
 """Normalisation by a sample's own statistics: layer norm, and group and instance norm."""
 
-import math
-from functools import partial
+from typing import Any
 
 from cnn.core.arrays import Array
 from cnn.graph.node import Node
-from cnn.lower.broadcast import add_batch_sum, apply, expand, only_axis, reduce, shared
-from cnn.lower.rearrange import reshape
+from cnn.lower.batch_norm import PixelPasses, has_dear_slope
+from cnn.lower.broadcast import add_batch_sum
+from cnn.lower.pointwise import NO_ACTIVATION, activation_of
 from cnn.plan.builder import Plan, Value
+from cnn_ext.engine import MAX_PIECES
+
+BAND_REALS, BAND_PIXELS = 16384, 96  # a band has at least so many of each, to repay its sums
 
 
 def _gamma_and_beta(plan: Plan, node: Node, channels: int) -> tuple[Array, Array]:
@@ -40,50 +43,43 @@ def lower_layer_norm(plan: Plan, node: Node, x: Value) -> Value:
 
 
 def lower_group_norm(plan: Plan, node: Node, x: Value) -> Value:
-    """With means over a group, d = x - mean(x), r = 1 / sqrt(mean(d²) + eps) and g = gamma dy:
-
-    y = gamma r d + beta          dx = r (g - mean(g) - d r² mean(g d))
-    """
     if plan.planar:
         return _group_norm_of_planes(plan, node, x)
-    f, groups, channels = partial(apply, plan), node.arguments["groups"], x.channels
-    shape = only_axis(node.shape, 0)
-    gamma, beta = (
-        shared(plan, row, row[:channels].reshape(shape))
-        for row in _gamma_and_beta(plan, node, channels)
-    )
+    kernels, groups, pixels = plan.kernels, node.arguments["groups"], x.height * x.width
+    gamma, beta = _gamma_and_beta(plan, node, x.channels)
+    table = Value(plan.batch, (x.channels, kernels.NORM_TABLE_ROWS), plan.lanes, False)
+    activation = activation_of(plan, node.fused[0]) if node.fused else NO_ACTIVATION
+    passes = PixelPasses(kernels, table, True, activation)
 
-    over_pixels = partial(reduce, plan, shape=shape)
+    def add(op: Any, what: str = "") -> Any:
+        sums = op.in_bands(max(min(x.size // BAND_REALS, pixels // BAND_PIXELS, MAX_PIECES), 1))
+        plan.add(op, what)
+        return sums
 
-    def mean(sums: Value) -> Value:
-        """Each channel gets its group's, from the sums over each channel's pixels."""
-        if groups < channels:
-            grouped = reshape(plan, sums, (groups, channels // groups))
-            totals = expand(plan, reduce(plan, grouped, (groups, 1)), grouped.shape)
-            sums = reshape(plan, totals, sums.shape)
-        return f("mul", sums, groups / math.prod(x.shape))
-
-    centre = mean(over_pixels(x))
-    d = f("sub", x, centre)
-    r = f("rsqrt", f("add", mean(over_pixels(d, times=d)), node.arguments["eps"]))
-    scale = f("mul", r, gamma)
-    y = f("fma", f("sub", x, centre), scale, beta)  # made again at each use, d is never stored
-    y.needs_gradient = x.needs_gradient or bool(_learning(plan, node))
+    tensors = add(passes.moments(x, None), "statistics"), table
+    plan.add(kernels.GroupStatistics(tensors, groups, gamma, beta, node.arguments["eps"]), "table")
+    y = plan.value(x.shape, x.needs_gradient or bool(_learning(plan, node)))
+    add(passes.forward(x, y))
 
     def add_backward(dy: Value) -> None:
-        dbeta = over_pixels(dy)
-        dgamma = f("mul", over_pixels(dy, times=f("sub", x, centre)), r)
+        copy = plan.value(x.shape) if x.needs_gradient and has_dear_slope(node) else None
+        sums = add(passes.gradient_sums(x, copy or dy, dy), "sums")
+        found = _gradients_of_samples(plan, x.channels)
+        plan.add(
+            kernels.GroupGradients((sums, table, *found.values()), groups, gamma, pixels), "sums"
+        )
         for name in _learning(plan, node):
-            of_samples = reshape(plan, dgamma if name == "weight" else dbeta, (channels,))
-            add_batch_sum(plan, node, name, of_samples)
+            add_batch_sum(plan, node, name, found[name])
         if x.needs_gradient:
-            minus_r = f("neg", r)
-            shift = f("mul", mean(f("mul", dbeta, gamma)), minus_r)
-            slope = f("mul", f("mul", mean(f("mul", dgamma, gamma)), r), minus_r)
-            plan.send(x, f("fma", dy, scale, f("fma", f("sub", x, centre), slope, shift)))
+            add(passes.backward(x, copy or dy, dx := plan.value(x.shape), bool(copy)), "dx")
+            plan.send(x, dx)
 
     plan.on_backward(y, add_backward)
     return y
+
+
+def _gradients_of_samples(plan: Plan, channels: int) -> dict[str, Value]:
+    return {name: Value(plan.batch, (channels,), plan.lanes, False) for name in ("weight", "bias")}
 
 
 def _group_norm_of_planes(plan: Plan, node: Node, x: Value) -> Value:
@@ -92,12 +88,12 @@ def _group_norm_of_planes(plan: Plan, node: Node, x: Value) -> Value:
     plan.add(kernels.GroupNormForward(x, statistics, y, gamma, beta, node.arguments["eps"]))
 
     def add_backward(dy: Value) -> None:
-        dx = plan.value(x.shape)
-        dgamma, dbeta = (Value(plan.batch, (x.height,), plan.lanes, False) for _ in range(2))
+        dx, found = plan.value(x.shape), _gradients_of_samples(plan, x.height)
+        dgamma, dbeta = found.values()
         plan.add(kernels.GroupNormBackward(x, statistics, dy, dx, dgamma, dbeta, gamma), "dx")
         plan.send(x, dx)
         for name in _learning(plan, node):
-            add_batch_sum(plan, node, name, dgamma if name == "weight" else dbeta)
+            add_batch_sum(plan, node, name, found[name])
 
     plan.on_backward(y, add_backward)
     return y

@@ -82,7 +82,8 @@ def _takes_unpadded(node: Node, lanes: int) -> bool:
     channels = node.inputs[0].shape[:1]
     depthwise = node.op == "conv" and channels == node.shape[:1] == (node.arguments["groups"],)
     activation = node.op in UNARY and node.op != "pow" and len(node.shape) == 1
-    return (depthwise or activation or node.op == "batch_norm") and channels[0] >= lanes
+    norm = node.op in ("batch_norm", "group_norm")
+    return (depthwise or activation or norm) and channels[0] >= lanes
 
 
 class Inference:

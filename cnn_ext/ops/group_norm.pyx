@@ -1,103 +1,91 @@
-# Group normalisation of arrays that lie as NCHW does, where a group is one run of memory. As in
-# planes.pyx, each channel is a row of an unpadded tensor. With means over the group,
+# Group normalisation, by batch norm's passes (norm_passes.pyx) with a table for each sample.
+# These fill it in, from the sums over each band of the sample's pixels. With means over a group,
 #
 #     xhat = (x - mean) * inverse_std          y = gamma * xhat + beta
 #     g = gamma * dy          dx = inverse_std * (g - mean(g) - xhat * mean(g * xhat))
 
-from libc.math cimport sqrt
-
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
-from cnn_ext.ops.norm cimport Channels, Sums, less_means, normalised, sums_of
-from cnn_ext.vectors.simd cimport (
-    LANES, at, fetch, load, real, splat, store, vector_start, vectors_in,
+from cnn_ext.ops.norm cimport (
+    INVERSE_STD, MEAN_DY, MEAN_DY_XHAT, MOMENT_ROWS, XHAT_ERROR, Spread, fill_column, merge_moments,
+    merge_sets, spread_of,
 )
+from cnn_ext.vectors.simd cimport LANES, at, real, store
+from cnn_ext.vectors.sums cimport sum_strided
 
 
-cdef class GroupOp(Op):
-    """tensors: x, and the mean and inverse_std of each group, before the others."""
+cdef class GroupTable(Op):
+    """tensors: the sums of each band, and the table, before any others."""
 
-    cdef Tensor x, statistics
+    cdef Tensor bands, table
     cdef const real[::1] gamma
-    cdef Index members
+    cdef Index groups, members
 
-    def __init__(self, tuple tensors, const real[::1] gamma):
-        self.tensors, self.x, self.statistics, self.gamma = tensors, tensors[0], tensors[1], gamma
-        self.max_parts, self.cost = self.statistics.height, 8.0 * self.x.count * self.x.size / LANES
-        self.members = self.x.height // self.max_parts
+    def __init__(self, tuple tensors, Index groups, const real[::1] gamma):
+        self.tensors, self.bands, self.table, self.gamma = tensors, tensors[0], tensors[1], gamma
+        self.groups, self.members = groups, self.table.channels // groups
+        self.cost = <double>self.table.count * (12 * self.table.channels + self.bands.size // 2)
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(job.count * self.max_parts, job.part, job.parts)
-        cdef Index i
-        for i in range(mine.start, mine.stop):
-            self.visit(job, i * self.members, i % self.max_parts * self.members,
-                       at(self.statistics, job) + 2 * i)
+        cdef Span mine = share(job.count, job.part, job.parts)
+        cdef Index n
+        for n in range(mine.start, mine.stop):
+            self.fill(job, n, at(self.bands, job) + n * self.bands.size,
+                      at(self.table, job) + n * self.table.size)
 
-    cdef void visit(self, const Job* job, Index row, Index channel,
-                    real* statistics) noexcept nogil:
-        """One group, from its first channel, which is that `row` of the job's samples."""
+    cdef void fill(self, const Job* job, Index n, real* sums, real* table) noexcept nogil:
         pass
 
 
-cdef class GroupNormForward(GroupOp):
-    cdef Tensor y
+cdef class GroupStatistics(GroupTable):
     cdef const real[::1] beta
     cdef double eps
 
-    def __init__(self, Tensor x, Tensor statistics, Tensor y, gamma, const real[::1] beta,
-                 double eps):
-        super().__init__((x, statistics, y), gamma)
-        self.y, self.beta, self.eps = y, beta, eps
+    def __init__(self, tuple tensors, Index groups, gamma, const real[::1] beta, double eps):
+        super().__init__(tensors, groups, gamma)
+        self.beta, self.eps = beta, eps
 
-    cdef void visit(self, const Job* job, Index row, Index channel,
-                    real* statistics) noexcept nogil:
-        cdef Index width = self.x.width, size = self.members * width, member, v, i
-        cdef const real* x = at(self.x, job) + row * width
-        cdef real* y = at(self.y, job) + row * width
-        cdef Channels c
-        c.mean, c.inverse_std = splat(x[0]), splat(1)  # so that a constant group sums to exactly 0
-        statistics[0] = <real>(x[0] + sums_of(x, NULL, size, c).plain / size)
-        c.mean = splat(statistics[0])
-        statistics[1] = <real>(1 / sqrt(sums_of(x, NULL, size, c).weighted / size + self.eps))
-        for member in range(self.members):
-            c.scale = splat(statistics[1] * self.gamma[channel + member])
-            c.shift = splat(self.beta[channel + member])
-            for v in range(vectors_in(width)):
-                i = member * width + vector_start(v, width)
-                fetch(x + i + size)
-                store(y + i, normalised(c, load(x + i)))
+    cdef void fill(self, const Job* job, Index n, real* sums, real* table) noexcept nogil:
+        cdef Index pitch = self.bands.pitch * sizeof(real) // sizeof(double) // MOMENT_ROWS
+        cdef double* moments = <double*>sums
+        cdef double count = merge_sets(moments, self.bands.height, pitch)
+        cdef Index group, first, c
+        cdef Spread spread
+        for group in range(self.groups):
+            first = group * self.members
+            for c in range(first + 1, first + self.members):
+                merge_moments(moments + first, moments + c, pitch, count)
+            spread = spread_of(moments + first, pitch, count * self.members, self.eps)
+            for c in range(first, first + self.members):
+                fill_column(table + c, self.table.pitch, spread, self.gamma[c], self.beta[c])
 
 
-cdef class GroupNormBackward(GroupOp):
-    """Also gives each sample's share of dgamma and dbeta."""
+cdef class GroupGradients(GroupTable):
+    """The means that it fills in are times inverse_std. Its last tensors get dgamma and dbeta."""
 
-    cdef Tensor dy, dx, dgamma, dbeta
+    cdef Tensor dgamma, dbeta
+    cdef double values  # of a group
 
-    def __init__(self, Tensor x, Tensor statistics, Tensor dy, Tensor dx, Tensor dgamma,
-                 Tensor dbeta, gamma):
-        super().__init__((x, statistics, dy, dx, dgamma, dbeta), gamma)
-        self.dy, self.dx, self.dgamma, self.dbeta = dy, dx, dgamma, dbeta
+    def __init__(self, tuple tensors, Index groups, gamma, Index pixels):
+        super().__init__(tensors, groups, gamma)
+        self.dgamma, self.dbeta, self.values = tensors[2], tensors[3], pixels * self.members
 
-    cdef void visit(self, const Job* job, Index row, Index channel,
-                    real* statistics) noexcept nogil:
-        cdef Index width = self.x.width, size = self.members * width, member, v, i
-        cdef const real* x = at(self.x, job) + row * width
-        cdef const real* dy = at(self.dy, job) + row * width
-        cdef real* dx = at(self.dx, job) + row * width
-        cdef Sums sums, total = Sums(0, 0)
-        cdef Channels c
-        c.mean, c.inverse_std = splat(statistics[0]), splat(statistics[1])
-        for member in range(self.members):
-            sums = sums_of(x + member * width, dy + member * width, width, c)
-            i = row // self.x.height * self.dbeta.size + channel + member
-            at(self.dbeta, job)[i], at(self.dgamma, job)[i] = <real>sums.plain, <real>sums.weighted
-            total.plain += self.gamma[channel + member] * sums.plain
-            total.weighted += self.gamma[channel + member] * sums.weighted
-        c.mean_dy = splat(<real>(total.plain / size))
-        c.mean_dy_xhat = splat(<real>(total.weighted / size))
-        for member in range(self.members):
-            c.scale = splat(self.gamma[channel + member])
-            for v in range(vectors_in(width)):
-                i = member * width + vector_start(v, width)
-                fetch(x + i + size)
-                fetch(dy + i + size)
-                store(dx + i, less_means(c, load(x + i), load(dy + i) * c.scale) * c.inverse_std)
+    cdef void fill(self, const Job* job, Index n, real* sums, real* table) noexcept nogil:
+        cdef real* dgamma = at(self.dgamma, job) + n * self.dgamma.size
+        cdef real* dbeta = at(self.dbeta, job) + n * self.dbeta.size
+        cdef Index pitch = self.table.pitch, bands = self.bands.height, group, first, v, c
+        cdef double plain, weighted, factor
+        cdef real error
+        for v in range(pitch // LANES):
+            store(dbeta + v * LANES, sum_strided(sums + v * LANES, bands, 2 * pitch))
+            store(dgamma + v * LANES, sum_strided(sums + pitch + v * LANES, bands, 2 * pitch))
+        for group in range(self.groups):
+            first, plain, weighted = group * self.members, 0, 0
+            factor = table[INVERSE_STD * pitch + first] / self.values
+            error = table[XHAT_ERROR * pitch + first]
+            for c in range(first, first + self.members):
+                dgamma[c] -= error * dbeta[c]
+                plain += self.gamma[c] * dbeta[c]
+                weighted += self.gamma[c] * dgamma[c]
+            for c in range(first, first + self.members):
+                table[MEAN_DY * pitch + c] = <real>(factor * (plain - error * weighted))
+                table[MEAN_DY_XHAT * pitch + c] = <real>(factor * weighted)

@@ -1,5 +1,7 @@
 # The formulas that the normalisations share.
 
+from libc.math cimport sqrt
+
 from cnn_ext.engine cimport Index, Span, Tensor, ceil_div, share
 from cnn_ext.vectors.simd cimport (
     LANES, WIDE_LANES, fma_wide, lane, load, load_widened, real, splat, splat_wide, sum_each,
@@ -18,6 +20,9 @@ cdef enum:
 
 cdef struct Sums:
     double plain, weighted
+
+cdef struct Spread:
+    double mean, variance, inverse_std
 
 cdef struct Moments:
     wide deviations, squares
@@ -40,6 +45,48 @@ cdef inline void add_pixel(Moments* sums, const real* x, const wide* origin) noe
         deviation = fma_wide(origin[half], splat_wide(-1), load_widened(x + half * WIDE_LANES))
         sums[half].deviations = sums[half].deviations + deviation
         sums[half].squares = fma_wide(deviation, deviation, sums[half].squares)
+
+
+cdef inline void merge_moments(double* total, const double* other, Index pitch,
+                               double count) noexcept nogil:
+    """Add a column of sums over `count` values to another, moving it to that one's origin."""
+    cdef double moved = other[ORIGIN * pitch] - total[ORIGIN * pitch]
+    total[SQUARES * pitch] += other[SQUARES * pitch] + moved * (
+        2 * other[DEVIATIONS * pitch] + count * moved)
+    total[DEVIATIONS * pitch] += other[DEVIATIONS * pitch] + count * moved
+
+
+cdef inline double merge_sets(double* total, Index sets, Index pitch) noexcept nogil:
+    """Into the first. Returns how many values a column then has."""
+    cdef const double* other
+    cdef double count = total[COUNT * pitch]
+    cdef Index i, c
+    for i in range(1, sets):
+        other = total + i * MOMENT_ROWS * pitch
+        count += other[COUNT * pitch]
+        for c in range(pitch):
+            merge_moments(total + c, other + c, pitch, other[COUNT * pitch])
+    return count
+
+
+cdef inline Spread spread_of(const double* sums, Index pitch, double count,
+                             double eps) noexcept nogil:
+    cdef double moved = sums[DEVIATIONS * pitch] / count
+    cdef double variance = sums[SQUARES * pitch] / count - moved * moved
+    return spread_with(sums[ORIGIN * pitch] + moved, 0 if variance < 0 else variance, eps)
+
+
+cdef inline Spread spread_with(double mean, double variance, double eps) noexcept nogil:
+    return Spread(mean, variance, 1 / sqrt(variance + eps))
+
+
+cdef inline void fill_column(real* table, Index pitch, Spread spread, real gamma,
+                             real beta) noexcept nogil:
+    cdef real mean = <real>spread.mean, scale = <real>(spread.inverse_std * gamma)
+    table[MEAN * pitch], table[INVERSE_STD * pitch] = mean, <real>spread.inverse_std
+    # The second term makes up for rounding the mean, which matters where x barely varies.
+    table[SCALE * pitch], table[SHIFT * pitch] = scale, <real>(beta + (mean - spread.mean) * scale)
+    table[XHAT_ERROR * pitch] = <real>((spread.mean - mean) * spread.inverse_std)
 
 
 cdef inline Channels channels_of(const real* table, Index pitch, bint single=False) noexcept nogil:

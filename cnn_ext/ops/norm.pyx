@@ -10,36 +10,15 @@
 # passes that sum them may keep a `halved` copy, in bfloat16, which the later ones read instead.
 # dy is also copied where that spares working out an activation's slope twice.
 
-from libc.math cimport sqrt
 from libc.stdint cimport int64_t
-from libc.string cimport memset
 
-from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, share
-from cnn_ext.ops.activations cimport HARDSWISH, HARDTANH, RELU, SILU, activate, differentiate
+from cnn_ext.engine cimport Index, Job, Op, Tensor
 from cnn_ext.vectors.bfloat16 cimport load_pairs, store_pairs
 from cnn_ext.vectors.simd cimport (
     LANES, WIDE_LANES, at, claim, fetch, load, load_wide, load_widened, real, splat, splat_wide,
-    store, store_wide, sums_at, unshared, vec, vector_start, vectors_in, vfma, whole_vectors, wide,
+    store, store_wide, vec, vector_start, vectors_in, vfma, wide,
 )
 from cnn_ext.vectors.sums cimport PixelOp, next_run, sum_strided
-
-cdef enum:
-    FORWARD, KEEP, SUMS, BACKWARD
-
-cdef enum:
-    FAR_REALS = 1 << 20  # a batch this large has left the cache when the next stage reads it
-    FETCHED_AHEAD = 512
-
-cdef struct Run:
-    const real* x
-    real* dy
-    real* last  # y, dx, or the dy to be kept
-    vec p, q
-    bint from_batch, halved_x, halved_dy
-
-
-cdef inline vec load_kept(const real* values, Index i, bint halved) noexcept nogil:
-    return load_pairs(values + (i >> 1)) if halved else load(values + i)
 
 
 cdef class NormMoments(PixelOp):
@@ -51,15 +30,15 @@ cdef class NormMoments(PixelOp):
         self.sums = doubles(MOMENT_ROWS * x.pitch)
 
     cdef void begin(self, const Job* job, Index offset) noexcept nogil:
-        cdef double* sums = <double*>sums_at(self.sums, job)
+        cdef double* sums = <double*>self.sums_for(job, offset)
         cdef Index c
-        memset(sums, 0, self.sums.size * sizeof(real))
+        PixelOp.begin(self, job, offset)
         for c in range(self.x.pitch):
             sums[ORIGIN * self.x.pitch + c] = at(self.x, job)[offset + c]
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         cdef const real* x = at(self.x, job) + offset
-        cdef double* sums = <double*>sums_at(self.sums, job)
+        cdef double* sums = <double*>self.sums_for(job, offset)
         cdef Index pitch = self.x.pitch, v, start, i, c
         cdef wide origin[2]
         cdef Moments even[2]  # two sets of sums, so that neither waits for its last addition
@@ -98,7 +77,7 @@ cdef class HalvedMoments(NormMoments):
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         cdef const real* x = at(self.x, job) + offset
         cdef real* kept = at(self.halved, job) + offset // 2
-        cdef double* sums = <double*>sums_at(self.sums, job)
+        cdef double* sums = <double*>self.sums_for(job, offset)
         cdef Index pitch = self.x.pitch, v, i, c
         cdef real lanes[MOMENT_ROWS * LANES]
         cdef vec origin, deviation, deviations, squares
@@ -161,28 +140,14 @@ cdef class NormTable(Op):
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Index c
         for c in range(self.channels if job.part == 0 else 0):
-            self.fill(c, self.running_mean[c], self.running_var[c])
+            self.fill(c, spread_with(self.running_mean[c], self.running_var[c], self.eps))
             if self.folded:
                 self.table[SHIFT, c] += self.table[SCALE, c] * (
                     self.folded_bias[c] - self.running_mean[c])
 
-    cdef void fill(self, Index c, double mean, double variance) noexcept nogil:
-        cdef double inverse_std = 1 / sqrt(variance + self.eps)
-        self.table[MEAN, c], self.table[INVERSE_STD, c] = <real>mean, <real>inverse_std
-        self.table[SCALE, c] = <real>(inverse_std * (self.gamma[c] if self.affine else 1))
-        # The second term makes up for rounding the mean, which matters where x barely varies.
-        self.table[SHIFT, c] = <real>((self.beta[c] if self.affine else 0)
-                                      + (<real>mean - mean) * self.table[SCALE, c])
-        self.table[XHAT_ERROR, c] = <real>((mean - <real>mean) * inverse_std)
-
-
-cdef inline void merge_moments(double* total, const double* other, Index pitch,
-                               double count) noexcept nogil:
-    """Add a column of sums over `count` values to another, moving it to that one's origin."""
-    cdef double moved = other[ORIGIN * pitch] - total[ORIGIN * pitch]
-    total[SQUARES * pitch] += other[SQUARES * pitch] + moved * (
-        2 * other[DEVIATIONS * pitch] + count * moved)
-    total[DEVIATIONS * pitch] += other[DEVIATIONS * pitch] + count * moved
+    cdef void fill(self, Index c, Spread spread) noexcept nogil:
+        fill_column(&self.table[0, c], self.table.shape[1], spread,
+                    self.gamma[c] if self.affine else 1, self.beta[c] if self.affine else 0)
 
 
 cdef class NormStatistics(NormTable):
@@ -198,171 +163,22 @@ cdef class NormStatistics(NormTable):
         self.momentum, self.batches = momentum, batches
 
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Index pitch = self.moments.size * sizeof(real) // sizeof(double) // MOMENT_ROWS, c, i
+        cdef Index pitch = self.moments.size * sizeof(real) // sizeof(double) // MOMENT_ROWS, c
         cdef double* total = <double*>self.moments.data
-        cdef const double* other
-        cdef double count, moved, mean, variance, rate = self.momentum
+        cdef double count, rate = self.momentum
+        cdef Spread spread
         if job.part:
             return
-        for i in range(1, self.moments.count):
-            other = total + i * MOMENT_ROWS * pitch
-            count = other[COUNT * pitch]
-            total[COUNT * pitch] += count
-            for c in range(pitch):
-                merge_moments(total + c, other + c, pitch, count)
-        count = total[COUNT * pitch]
+        count = merge_sets(total, self.moments.count, pitch)
         self.batches[0] += 1
         if rate < 0:
             rate = 1.0 / self.batches[0]
         for c in range(self.channels):
-            moved = total[DEVIATIONS * pitch + c] / count
-            variance = total[SQUARES * pitch + c] / count - moved * moved
-            if variance < 0:
-                variance = 0
-            mean = total[ORIGIN * pitch + c] + moved
-            self.fill(c, mean, variance)
-            self.running_mean[c] = <real>((1 - rate) * self.running_mean[c] + rate * mean)
+            spread = spread_of(total + c, pitch, count, self.eps)
+            self.fill(c, spread)
+            self.running_mean[c] = <real>((1 - rate) * self.running_mean[c] + rate * spread.mean)
             self.running_var[c] = <real>((1 - rate) * self.running_var[c]
-                                         + rate * variance * count / (count - 1))
-
-
-cdef class NormPass(PixelOp):
-    """An `activation` may follow, as in activations.pxd. The backward passes find its slope from x.
-
-    Unless `from_batch`, the statistics are constants. The last tensor is whole, and gives the
-    sizes. One before it with a smaller pitch is halved.
-    """
-
-    cdef const real[:, ::1] table
-    cdef Tensor kept_x, kept_dy, last
-    cdef int activation
-    cdef real p, q
-    cdef bint from_batch
-
-    def __init__(self, tuple tensors, const real[:, ::1] table, bint from_batch=False,
-                 int activation=-1, real p=0, real q=0):
-        self.kept_x, self.kept_dy, self.last = tensors[0], tensors[1], tensors[len(tensors) - 1]
-        super().__init__((self.last,), len(set(tensors)) + 6 * (activation == SILU))
-        self.tensors = tensors
-        self.table, self.from_batch = table, from_batch
-        self.activation, self.p, self.q = activation, p, q
-
-
-cdef class NormForward(NormPass):
-    """tensors: x, y"""
-
-    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        with_activation(self, job, offset, pixels, FORWARD)
-
-
-cdef class NormGradientSums(NormPass):
-    """Partial sums of dy and of dy * xhat.
-
-    tensors: x, dy as it is kept, dy. A dy that is kept apart is the one behind the activation.
-    """
-
-    def __init__(self, tuple tensors, *arguments):
-        super().__init__(tensors, *arguments)
-        self.sums = Tensor(0, self.x.channels, 2, 1, whole_vectors(self.x.pitch))
-
-    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        if self.kept_dy is self.last:
-            with_activation(self, job, offset, pixels, SUMS)
-        else:  # in one loop, each vector's chain of steps would be too long to overlap the next
-            with_activation(self, job, offset, pixels, KEEP)
-            visit_pixels(self, job, offset, pixels, SUMS, -1)
-
-
-cdef class NormBackward(NormPass):
-    """tensors: x, dy, dx"""
-
-    cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
-        with_activation(self, job, offset, pixels, BACKWARD)
-
-
-cdef inline void with_activation(NormPass op, const Job* job, Index offset, Index pixels,
-                                 int kind) noexcept nogil:
-    if op.activation == RELU:
-        visit_pixels(op, job, offset, pixels, kind, RELU)
-    elif op.activation == HARDTANH:
-        visit_pixels(op, job, offset, pixels, kind, HARDTANH)
-    elif op.activation == SILU:
-        visit_pixels(op, job, offset, pixels, kind, SILU)
-    elif op.activation == HARDSWISH:
-        visit_pixels(op, job, offset, pixels, kind, HARDSWISH)
-    else:
-        visit_pixels(op, job, offset, pixels, kind, -1)
-
-
-cdef inline void visit_pixels(NormPass op, const Job* job, Index offset, Index pixels, int kind,
-                              int function) noexcept nogil:
-    """Asking in the loop what is halved would take twice as long."""
-    if op.kept_x.pitch == op.last.pitch:
-        visit_run(op, job, offset, pixels, kind, function, False, False)
-    elif kind == FORWARD or op.kept_dy.pitch == op.last.pitch:
-        visit_run(op, job, offset, pixels, kind, function, True, False)
-    else:
-        visit_run(op, job, offset, pixels, kind, function, True, True)
-
-
-cdef inline void visit_run(NormPass op, const Job* job, Index offset, Index pixels, int kind,
-                           int function, bint halved_x, bint halved_dy) noexcept nogil:
-    """Main memory is quickest in order. Else a vector of channels keeps its columns at hand."""
-    cdef Run run = Run(at(op.kept_x, job) + (offset >> halved_x),
-                       at(op.kept_dy, job) + (offset >> halved_dy), at(op.last, job) + offset,
-                       splat(op.p), splat(op.q), op.from_batch, halved_x, halved_dy)
-    cdef const real* table = &op.table[0, 0]
-    cdef real* sums
-    cdef Index pitch = op.last.pitch, columns = op.table.shape[1], v, start, ahead, i
-    cdef Channels c
-    cdef vec gradient, dbeta, dgamma
-    cdef bint far = op.last.size * op.last.count > FAR_REALS and pitch == columns
-    if kind == KEEP or (kind != SUMS and far):
-        for i in range(0, pixels, 2):  # two pixels share the loads from the table
-            for v in range(pitch // LANES):
-                c, start = channels_of(table + v * LANES, columns), i * pitch + v * LANES
-                ahead = start + v * LANES + max(2 * pitch, <Index>FETCHED_AHEAD)
-                visit_vector(&run, c, start, ahead, kind, function)
-                if i + 1 < pixels:
-                    visit_vector(&run, c, start + pitch, ahead + LANES, kind, function)
-        return
-    for v in range(vectors_in(pitch)):
-        start = vector_start(v, pitch)
-        c = channels_of(table + start, columns)
-        dbeta, dgamma = splat(0), splat(0)
-        for i in range(pixels):
-            gradient = visit_vector(&run, c, i * pitch + start, next_run(pitch, pixels, v, i), kind,
-                                    function)
-            if kind == SUMS:
-                dbeta = dbeta + gradient
-                dgamma = dgamma + gradient * xhat(c, load_kept(run.x, i * pitch + start, halved_x))
-            else:
-                claim(run.last + next_run(pitch, pixels, v, i))
-        if kind == SUMS:
-            sums = sums_at(op.sums, job) + start
-            store(sums, load(sums) + unshared(v, pitch, dbeta))
-            store(sums + op.sums.pitch, load(sums + op.sums.pitch) + unshared(v, pitch, dgamma))
-
-
-cdef inline vec visit_vector(const Run* run, Channels c, Index here, Index ahead, int kind,
-                             int function) noexcept nogil:
-    """Stores y or dx. For the sums, it returns the gradient behind the activation."""
-    cdef vec x = load_kept(run.x, here, run.halved_x), y = normalised(c, x), dy
-    fetch(run.x + (ahead >> run.halved_x))
-    if kind == FORWARD:
-        store(run.last + here, y if function < 0 else activate(function, y, run.p, run.q))
-        return y
-    fetch(run.dy + (ahead >> run.halved_dy))
-    dy = load(run.last + here) if kind == KEEP else load_kept(run.dy, here, run.halved_dy)
-    if function >= 0:
-        dy = differentiate(function, y, dy, run.p, run.q)
-    if kind == BACKWARD:
-        store(run.last + here, (less_means(c, x, dy) if run.from_batch else dy) * c.scale)
-    elif kind == KEEP and run.halved_dy:
-        store_pairs(run.dy + (here >> 1), dy)
-    elif kind == KEEP:
-        store(run.dy + here, dy)
-    return dy
+                                         + rate * spread.variance * count / (count - 1))
 
 
 cdef class NormGradients(Op):
@@ -397,26 +213,3 @@ cdef class NormGradients(Op):
             self.table[MEAN_DY, c] *= self.share
             self.table[MEAN_DY_XHAT, c] *= self.share
             self.table[MEAN_DY, c] -= self.table[XHAT_ERROR, c] * self.table[MEAN_DY_XHAT, c]
-
-
-cdef class Standardize(Op):
-    """y = (x - mean) * scale, on a tensor with any pitch. The table's rows repeat a pixel's."""
-
-    cdef Tensor x, y
-    cdef const real[::1] mean, scale
-
-    def __init__(self, Tensor x, Tensor y, const real[::1] mean, const real[::1] scale):
-        self.x, self.y, self.tensors, self.mean, self.scale = x, y, (x, y), mean, scale
-        self.cost, self.max_parts = 2.0 * x.count * x.size / LANES, x.height
-
-    cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(job.count * self.x.height * self.x.width, job.part, job.parts)
-        cdef const real* x = at(self.x, job)
-        cdef real* y = at(self.y, job)
-        cdef const real* mean = &self.mean[0]
-        cdef const real* scale = &self.scale[0]
-        cdef Index start = mine.start * self.x.pitch, stop = mine.stop * self.x.pitch, i
-        while start < stop:
-            for i in range(min(self.mean.shape[0], stop - start)):  # the compiler vectorises it
-                y[start + i] = (x[start + i] - mean[i]) * scale[i]
-            start += self.mean.shape[0]

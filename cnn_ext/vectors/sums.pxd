@@ -35,8 +35,12 @@ cdef inline Index next_run(Index pitch, Index pixels, Index v, Index i) noexcept
 cdef class PixelOp(Op):
     cdef Tensor x
     cdef Index longest  # run
+    cdef Index bands  # of a sample, if it has sums or a table of its own
+    cdef Tensor band_sums
 
     cdef void run(self, const Job* job) noexcept nogil
+    cdef void visit_all(self, const Job* job, Span pixels, bint fresh) noexcept nogil
+    cdef real* sums_for(self, const Job* job, Index offset) noexcept nogil
     cdef void begin(self, const Job* job, Index offset) noexcept nogil
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil
 

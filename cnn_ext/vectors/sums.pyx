@@ -18,17 +18,43 @@ cdef class PixelOp(Op):
         self.cost = cycles_per_vector * self.x.count * self.x.size / LANES
         self.max_parts, self.longest = self.x.height, max(2048 // self.x.pitch, 8)
 
+    def in_bands(self, Index bands):
+        """Keeps the samples apart, each in so many bands. Returns a tensor for the bands' sums."""
+        self.bands = self.max_parts = bands
+        if self.sums is not None:
+            self.band_sums, self.sums = Tensor(self.x.count, self.sums.size, bands), None
+            self.tensors += (self.band_sums,)
+        return self.band_sums
+
     cdef void run(self, const Job* job) noexcept nogil:
-        cdef Span mine = share(job.count * self.x.height * self.x.width, job.part, job.parts)
-        cdef Index pixel = mine.start
-        if job.fresh and self.sums is not None:
-            self.begin(job, pixel * self.x.pitch)
-        while pixel < mine.stop:
-            self.visit(job, pixel * self.x.pitch, min(self.longest, mine.stop - pixel))
-            pixel += self.longest
+        cdef Index pixels = self.x.height * self.x.width, i, unit
+        cdef Span mine = share(job.count * (self.bands or pixels), job.part, job.parts)
+        if not self.bands:
+            self.visit_all(job, mine, job.fresh and self.sums is not None)
+            return
+        for i in range(mine.start, mine.stop):  # the same rows of each sample, as in a convolution
+            unit = i % job.count * self.bands + i // job.count
+            self.visit_all(job, share(job.count * pixels, unit, job.count * self.bands),
+                           self.band_sums is not None)
+
+    cdef void visit_all(self, const Job* job, Span pixels, bint fresh) noexcept nogil:
+        if fresh:
+            self.begin(job, pixels.start * self.x.pitch)
+        while pixels.start < pixels.stop:
+            self.visit(job, pixels.start * self.x.pitch,
+                       min(self.longest, pixels.stop - pixels.start))
+            pixels.start += self.longest
+
+    cdef real* sums_for(self, const Job* job, Index offset) noexcept nogil:
+        """Those that the pixel at `offset` goes into."""
+        if not self.bands:
+            return sums_at(self.sums, job)
+        cdef Index unit = ((offset + self.x.pitch) * self.bands - 1) // self.x.size
+        return at(self.band_sums, job) + unit * self.band_sums.pitch
 
     cdef void begin(self, const Job* job, Index offset) noexcept nogil:
-        memset(sums_at(self.sums, job), 0, self.sums.size * sizeof(real))
+        cdef Index size = self.band_sums.pitch if self.bands else self.sums.size
+        memset(self.sums_for(job, offset), 0, size * sizeof(real))
 
     cdef void visit(self, const Job* job, Index offset, Index pixels) noexcept nogil:
         pass

@@ -106,8 +106,26 @@ def test_a_lone_group_norm_works_on_planes(kernel_set, groups, shape, arrange, h
     assert is_channels_last(actual["dx"]) == (arrange is channels_last)
 
 
-def test_a_lone_group_norm_gives_a_constant_input_no_spread(kernel_set):
-    assert not cnn.GroupNorm(4, 16)(np.full((1, 16, 64, 64), 1000.1, np.float32)).any()
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+def test_a_lone_group_norm_gives_a_constant_input_no_spread(kernel_set, arrange):
+    assert not cnn.GroupNorm(4, 16)(arrange(np.full((1, 16, 64, 64), 1000.1, np.float32))).any()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("after", [None, cnn.ReLU(), cnn.SiLU()], ids=repr)
+@pytest.mark.parametrize(("batch", "channels", "groups"), [(1, 21, 3), (3, 18, 18), (8, 32, 1)])
+def test_a_group_norm_sums_large_samples_in_bands(kernel_set, batch, channels, groups, after):
+    norm = cnn.GroupNorm(groups, channels)
+    layer, x, dy = make_case(
+        cnn.Sequential(norm, after) if after else norm, (batch, channels, 53, 47)
+    )
+    norm.weight = norm.weight * (np.arange(channels) > 0)
+    x = channels_last(x + np.linspace(0, 9, 53, dtype=np.float32)[:, None])
+    with split("shared out", 3):
+        actual = passes(layer, x, dy)
+    assert_all_close(actual, reference.passes(layer, x, dy), 3e-5)
+    with split("shared out", 1):
+        assert_same_bits(passes(layer, x, dy), actual)
 
 
 @pytest.mark.kernels

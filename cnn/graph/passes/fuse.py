@@ -7,7 +7,7 @@ from cnn.graph.node import Graph, Node
 from cnn.graph.shapes import UNARY
 from cnn.graph.windows import conv_padding, halves
 
-AFTER_BATCH_NORM = ("relu", "hardtanh", "silu", "hardswish")  # those that norm.pyx has loops for
+AFTER_NORM = ("relu", "hardtanh", "silu", "hardswish")  # those that norm_passes.pyx has loops for
 FOLD_CYCLES = 12  # what a batch norm's own passes would take for a vector
 FOLD_FROM_VALUES = 2**18  # a smaller batch stays in cache
 
@@ -53,10 +53,10 @@ def _takes(first: Node, node: Node, graph: Graph) -> bool:
     done = {one.op for one in first.fused}
     if done & UNARY.keys():
         return False
+    if first.op in ("batch_norm", "group_norm"):
+        return node.op in AFTER_NORM
     if node.op == "relu":
-        return _is_convolution(first) or first.op in ("linear", "batch_norm", "max_pool", "add")
-    if first.op == "batch_norm":
-        return node.op in AFTER_BATCH_NORM
+        return _is_convolution(first) or first.op in ("linear", "max_pool", "add")
     if not _is_convolution(first) or "max_pool" in done:
         return False
     if node.op == "add":
