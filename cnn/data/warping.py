@@ -22,9 +22,9 @@ def warp(images: Array, maps: Array, size: Size, *, mirror: bool, nearest: bool 
     padded = np.zeros((channels, count, height + 3, pitch), images.dtype)
     padded[:, :, 1:-2, 1:-2] = images.swapaxes(0, 1)
 
-    matrices = maps.transpose(1, 2, 0).copy()
-    matrices[:, 2] += [[(height + 1) / 2], [(width + 1) / 2]]
-    source = np.einsum("ikn,kp->inp", matrices.astype(np.float32), _centred_grid(*size))
+    matrices = maps.swapaxes(0, 1).copy()
+    matrices[:, :, 2] += [[(height + 1) / 2], [(width + 1) / 2]]
+    source = np.einsum("ink,kp->inp", matrices.astype(np.float32), _centred_grid(*size))
     for places, side in zip(source, (height, width), strict=True):
         if mirror:
             places[:] = side + 0.5 - np.abs((places - 0.5) % (2 * side) - side)
@@ -35,7 +35,8 @@ def warp(images: Array, maps: Array, size: Size, *, mirror: bool, nearest: bool 
     rows, columns = whole.astype(np.int32)
     rows *= pitch
     rows += columns
-    corner = np.add(rows, np.arange(0, count * plane, plane)[:, None])
+    rows += np.arange(0, count * plane, plane, dtype=np.int32)[:, None]
+    corner = rows.astype(np.intp)
 
     result = np.empty((count, channels, *size), images.dtype if nearest else np.float32)
     for channel, flat in enumerate(padded.reshape(channels, -1)):

@@ -208,6 +208,12 @@ def test_jitter_is_pillows_enhancement_by_a_random_factor(name):
         )
 
 
+def test_noise_is_normal():
+    noise = Noise(1)(np.zeros((99, 3, 31, 31)), np.random.Generator(np.random.MT19937(0)))
+    shares = [np.mean(noise < bound) for bound in (-2, -1, 0, 1, 3)]
+    assert shares == pytest.approx([0.0228, 0.1587, 0.5, 0.8413, 0.9987], abs=0.003)
+
+
 def test_noise_is_on_the_networks_scale():
     assert Noise(0.1)(np.zeros((99, 1, 9, 9)), rng()).std() == pytest.approx(0.1, rel=0.03)
     assert Noise(0.1)(np.full((99, 1, 9, 9), 128, np.uint8), rng()).std() == pytest.approx(

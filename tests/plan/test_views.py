@@ -111,7 +111,6 @@ def test_a_lone_group_norm_gives_a_constant_input_no_spread(kernel_set, arrange)
     assert not cnn.GroupNorm(4, 16)(arrange(np.full((1, 16, 64, 64), 1000.1, np.float32))).any()
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("after", [None, cnn.ReLU(), cnn.SiLU()], ids=repr)
 @pytest.mark.parametrize(("batch", "channels", "groups"), [(1, 21, 3), (3, 18, 18), (8, 32, 1)])
 def test_a_group_norm_sums_large_samples_in_bands(kernel_set, batch, channels, groups, after):
