@@ -84,7 +84,8 @@ class Categorical(Task):
 
     def _indices(self, values: list[Any], own: list[Any], given: Sequence[Any] | None) -> Array:
         """The encoded form of each of `values`. None stands for one that does not occur."""
-        ignored = (IGNORED if self.ignore is None else self.ignore, None)
+        is_a_class = self.name == "classification" and IGNORED in own
+        ignored = (IGNORED if self.ignore is None and not is_a_class else self.ignore, None)
         if given is not None and all(type(value) in (int, type(None)) for value in values):
             wrong = [v for v in values if v not in ignored and not 0 <= v < len(given)]
             if wrong:
@@ -210,9 +211,9 @@ def _find_classes(lesson: Lesson, outputs: int) -> list[Any]:
     targets, known = lesson.targets, lesson.known
     if known is not None and len(known) != outputs:
         known = None
-    soft = targets.distinct is None or (not targets.only(0, 1) and len(targets.distinct) > 2)
+    chances = targets.distinct is None or targets.only(0, 1) or len(targets.distinct) > 2
     if _are_shares(targets.shape, targets.dtype, lesson.output_shape, [0, 1]) and (
-        lesson.output_shape[0] > 1 or soft
+        lesson.output_shape[0] > 1 or chances
     ):
         return list(range(outputs)) if lesson.output_shape[0] == 1 or not known else known
     if targets.distinct is None:
@@ -233,7 +234,7 @@ def _find_classes(lesson: Lesson, outputs: int) -> list[Any]:
         and targets.dtype.kind in "iu"
     ):
         return list(known)  # it was given names for them
-    if len(classes) < outputs == len(every) and not are_indices and lesson.ignore != IGNORED:
+    if len(classes) < outputs == len(every) and not are_indices:
         return every  # the ignored label has an output of its own
     if len(classes) < outputs and (targets.dtype.kind in "iu" or targets.only(0, 1)):
         return list(range(outputs))

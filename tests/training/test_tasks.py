@@ -331,3 +331,18 @@ def test_float_pixels_are_refused_as_the_targets_of_a_model_of_8_bit_ones():
     trainer = fitted(pixel_model(1), IMAGES, IMAGES, loss=cnn.MSELoss(), epochs=1)
     with pytest.raises(ValueError, match="pass uint8"):
         trainer.evaluate(IMAGES, IMAGES.astype(np.float32))
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_minus_100_is_a_class_if_the_model_has_an_output_for_it(named):
+    places, classes = np.digitize(X[:, 0], [-0.5, 0.5]), [-100, 0, 100]
+    labels = np.take(classes, places)
+    options = {"classes": classes} if named else {}
+    model = fitted(linear(3), X, places if named else labels, **options).model
+    assert np.mean(model.predict(X) == labels) > 0.9
+
+
+def test_one_output_answers_with_integers_after_targets_that_are_floats():
+    targets = (X[:, :1] > 0).astype(np.float32)
+    model = fitted(linear(1), X, targets, loss=cnn.BCEWithLogitsLoss()).model
+    assert model.predict(X).dtype == np.int64
