@@ -51,27 +51,27 @@ def lower_group_norm(plan: Plan, node: Node, x: Value) -> Value:
     activation = activation_of(plan, node.fused[0]) if node.fused else NO_ACTIVATION
     passes = PixelPasses(kernels, table, True, activation)
 
-    def add(op: Any, what: str = "") -> Any:
+    def add_in_bands(op: Any, what: str = "") -> Any:
         sums = op.in_bands(max(min(x.size // BAND_REALS, pixels // BAND_PIXELS, MAX_PIECES), 1))
         plan.add(op, what)
         return sums
 
-    tensors = add(passes.moments(x, None), "statistics"), table
+    tensors = add_in_bands(passes.moments(x, None), "statistics"), table
     plan.add(kernels.GroupStatistics(tensors, groups, gamma, beta, node.arguments["eps"]), "table")
     y = plan.value(x.shape, x.needs_gradient or bool(_learning(plan, node)))
-    add(passes.forward(x, y))
+    add_in_bands(passes.forward(x, y))
 
     def add_backward(dy: Value) -> None:
         copy = plan.value(x.shape) if x.needs_gradient and has_dear_slope(node) else None
-        sums = add(passes.gradient_sums(x, copy or dy, dy), "sums")
+        sums = add_in_bands(passes.gradient_sums(x, copy or dy, dy), "sums")
         found = _gradients_of_samples(plan, x.channels)
-        plan.add(
-            kernels.GroupGradients((sums, table, *found.values()), groups, gamma, pixels), "sums"
-        )
+        tensors = sums, table, found["weight"], found["bias"]
+        plan.add(kernels.GroupGradients(tensors, groups, gamma, pixels), "sums")
         for name in _learning(plan, node):
             add_batch_sum(plan, node, name, found[name])
         if x.needs_gradient:
-            add(passes.backward(x, copy or dy, dx := plan.value(x.shape), bool(copy)), "dx")
+            dx = plan.value(x.shape)
+            add_in_bands(passes.backward(x, copy or dy, dx, bool(copy)), "dx")
             plan.send(x, dx)
 
     plan.on_backward(y, add_backward)
@@ -89,7 +89,7 @@ def _group_norm_of_planes(plan: Plan, node: Node, x: Value) -> Value:
 
     def add_backward(dy: Value) -> None:
         dx, found = plan.value(x.shape), _gradients_of_samples(plan, x.height)
-        dgamma, dbeta = found.values()
+        dgamma, dbeta = found["weight"], found["bias"]
         plan.add(kernels.GroupNormBackward(x, statistics, dy, dx, dgamma, dbeta, gamma), "dx")
         plan.send(x, dx)
         for name in _learning(plan, node):

@@ -146,7 +146,7 @@ class Fusion:
             return None
         op, *_ = one.step.ops
         if not isinstance(op, self.kernels.NormForward) or op.tensors[:-1] != (x,):
-            return None
+            return None  # a group norm has its table among them
         x.base, one.step = op.tensors[1], Step([])
         return op
 

@@ -7,8 +7,9 @@
 # There is too little arithmetic to repay a padded copy, so a table holds the address of each pixel
 # that a strip reads, and that of some zeros for the padding.
 #
-# Pixels of 128, 256 or more channels lie in a few sets of the cache, which would drop a line before
-# its second vector is read. Their rows are first copied into a ring with a longer pitch.
+# Pixels of a multiple of 128 channels lie in a few sets of the cache, which would drop a line
+# before its next vector is read. If they are read often, their rows are first copied into a ring
+# with a longer pitch.
 #
 # Groups of a few channels work the same way, if one or several fill a vector: there is then a line
 # for each in channel of the group too, which a splat or a permutation spreads over its lanes.

@@ -32,9 +32,9 @@ cdef inline vec load_kept(const real* values, Index i, bint halved) noexcept nog
 cdef class NormPass(PixelOp):
     """An `activation` may follow, as in activations.pxd. The backward passes find its slope from x.
 
-    Unless `from_batch`, the statistics are constants. The last tensor is whole, and gives the
-    sizes. One before it with a smaller pitch is halved. A group norm's `table` is a tensor, with
-    one for each sample.
+    Unless `from_batch`, the statistics are constants, not x's own. The last of `tensors` is whole,
+    and gives the sizes. One before it with a smaller pitch is halved. A group norm's `table` is a
+    further tensor, with one for each sample.
     """
 
     cdef const real[:, ::1] table
