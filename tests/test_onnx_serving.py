@@ -77,3 +77,10 @@ def test_an_export_holds_the_task_and_the_scale_of_arrays(tmp_path):
     )
     assert (info["task"], info["preprocessing"]["divide_pixels_by"]) == ("regression", None)
     np.testing.assert_array_equal(cnn.load(path).predict(x), model.predict(x))
+
+
+def test_light_ink_on_transparency_is_served_on_black(tmp_path):
+    model = cnn.Sequential(cnn.Flatten(), cnn.Linear(None, 2), input_shape=SHAPE)
+    model.picture = Picture("stretch", SHAPE, "light", backdrop="ink")
+    cnn.onnx.export(model, path := tmp_path / "model.onnx")
+    assert metadata(path)["preprocessing"]["backdrop"] == "#000000"

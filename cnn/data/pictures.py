@@ -82,6 +82,11 @@ class Picture:
         side = max(self.shape[1:]) * (2 if self.mode == "stretch" else 4)
         return {"native": None, "glyph": (GLYPH_DETAIL, GLYPH_DETAIL)}.get(self.mode, (side, side))
 
+    @property
+    def draws_ink(self) -> bool:
+        """Whether a drawing on transparency is ink, whatever its one colour."""
+        return self.mode == "glyph" or self.backdrop == "ink"
+
     def to_config(self) -> dict[str, Any]:
         """A plain value for YAML or JSON."""
         config = {"mode": self.mode, "shape": list(self.shape), "ink": self.ink}

@@ -111,8 +111,7 @@ def share_hidden(counts: Array, backdrop: int) -> float:
 
 def _opaque(image: Image.Image, picture: Picture) -> Image.Image:
     alpha = image.getchannel("A")
-    as_ink = picture.mode == "glyph" or picture.backdrop == "ink"
-    if as_ink and (counts := shades(image)) is not None:
+    if picture.draws_ink and (counts := shades(image)) is not None:
         used = [np.flatnonzero(band) for band in counts]
         one_colour = all(np.ptp(levels) <= _SAME_SHADE for levels in used)
         # A colour model keeps a drawing's hue, which may be what tells its classes apart.

@@ -49,9 +49,10 @@ def _preprocessing(model: Module) -> dict[str, Any]:
         return found
     picture = rule.file_rule()
     channels, height, width = picture.shape
+    paper = 0 if picture.draws_ink and picture.ink == "light" else 255
     return found | {
         "draft": picture.draft_size,
-        "backdrop": "#" + 3 * f"{picture.backdrop if type(picture.backdrop) is int else 255:02x}",
+        "backdrop": "#" + 3 * f"{picture.backdrop if type(picture.backdrop) is int else paper:02x}",
         "size": None if picture.mode == "native" else [width, height],
         "crop": picture.mode == "crop",
         "filter": picture.filter.upper(),
