@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
+from support.datafiles import write_image
 from support.training import command, digits, refusal
 
 import cnn
 from cnn.app import config, finetuning, runs
 from cnn.app.job import Job
+from cnn.data.rule import InputRule
 from cnn.plan.precision import precision_used
 from cnn.training.team import Team
 from examples import toy_data
@@ -93,17 +96,51 @@ def test_a_pretrained_network_learns_numbers_in_the_users_units(tmp_path):
     assert np.abs(predicted - widths).mean() < widths.std() / 2
 
 
-def test_small_grey_arrays_are_enlarged_for_a_pretrained_network(tmp_path):
+@pytest.mark.parametrize("one", [np.uint8(1), np.float32(1), np.uint16(257)])
+def test_small_grey_arrays_are_enlarged_for_a_pretrained_network(tmp_path, one):
     images, labels = digits(40)
-    np.savez(tmp_path / "data.npz", x=images, y=labels)
-    assert job_for(tmp_path / "data.npz", init=SMALLEST).problem.input_shape == (3, 112, 112)
+    np.savez(tmp_path / "data.npz", x=images * one, y=labels)
+    problem = job_for(tmp_path / "data.npz", init=SMALLEST).problem
+    assert problem.input_shape == (3, 112, 112)
+    assert problem.rule.input_range == pytest.approx((0, 1))
 
 
-def test_an_onnx_file_with_no_batch_norm_is_tuned_gently(photos, tmp_path):
+def test_a_picture_rule_with_no_shape_keeps_the_networks(photos):
+    job = job_for(photos, init=SMALLEST, picture="crop")
+    assert (job.problem.rule.picture.mode, job.problem.input_shape) == ("crop", (3, 224, 224))
+
+
+def test_an_array_of_another_size_is_answered_as_its_picture_is():
+    model, pixels = cnn.pretrained(SMALLEST), digits(1)[0][0, 0]
+    picture = Image.fromarray(pixels).convert("RGB").resize((400, 300))
+    np.testing.assert_allclose(
+        model.predict_proba(np.asarray(picture)), model.predict_proba(picture), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("ends", [(0.0, 1.0), (-2.0, 3.0)])
+def test_deep_files_keep_their_levels_for_a_network_of_8_bit_ones(tmp_path, ends):
+    saved = cnn.Sequential(cnn.Flatten(), cnn.Linear(784, 2), input_shape=(1, 28, 28))
+    span = 255 / (ends[1] - ends[0])
+    saved.input_rule = InputRule(
+        (1, 28, 28), values="pixels", bounds=(0, 255), white=(255,),
+        offset=(-ends[0] * span,), scale=(span,),
+    )  # fmt: skip
+    saved.save(path := tmp_path / "saved.safetensors")
+    for index, image in enumerate(digits(20)[0] * np.uint16(16)):
+        write_image(tmp_path / "set" / "ab"[index % 2] / f"{index}.png", image[0])
+    job = job_for(tmp_path / "set", init=str(path))
+    inputs = job.problem.rule.apply(job.data.train.images)
+    assert len(np.unique(inputs)) > 200
+    assert (inputs.min(), inputs.max()) == pytest.approx(ends, abs=0.03)
+
+
+@pytest.mark.parametrize("last", [cnn.Softmax, cnn.LogSoftmax])
+def test_an_onnx_file_with_no_batch_norm_is_tuned_gently(photos, tmp_path, last):
     pytest.importorskip("onnx")
     network = cnn.Sequential(
         cnn.Conv2d(3, 64, 9, stride=8, init="torch"), cnn.ReLU(),
-        cnn.Conv2d(64, 9, 3, init="torch"), cnn.AdaptiveAvgPool2d(1), cnn.Flatten(), cnn.Softmax(),
+        cnn.Conv2d(64, 9, 3, init="torch"), cnn.AdaptiveAvgPool2d(1), cnn.Flatten(), last(1),
         input_shape=(3, 72, 72), seed=0,
     )  # fmt: skip
     cnn.onnx.export(network, path := tmp_path / "network.onnx")
@@ -112,7 +149,7 @@ def test_an_onnx_file_with_no_batch_norm_is_tuned_gently(photos, tmp_path):
     assert rate < config.preset("finetune").make_optimizer().lr / 2
     model = cnn.load(tmp_path / "run")
     assert model.classes == list(toy_data.SHAPES)
-    assert "softmax" not in [node.op for node in model.graph().nodes]  # the loss applies its own
+    assert not any("softmax" in node.op for node in model.graph().nodes)  # the loss applies its own
 
 
 @pytest.mark.parametrize(("small_layers", "factor"), [(0, 1), (3, 0.1)])
@@ -156,7 +193,7 @@ def test_auto_changes_the_steps_only_where_bfloat16_is_faster(photos):
 
 
 @pytest.mark.parametrize("own", [False, True])
-def test_an_imagenet_network_from_elsewhere_sees_normalised_pixels(photos, tmp_path, own):
+def test_an_imagenet_network_from_elsewhere_sees_normalised_pixels(photos, tmp_path, own, capsys):
     onnx = pytest.importorskip("onnx")
     mean, std = np.array([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])
     network = cnn.Sequential(
@@ -169,3 +206,8 @@ def test_an_imagenet_network_from_elsewhere_sees_normalised_pixels(photos, tmp_p
     rule = cnn.train_on(photos, init=path, epochs=1).input_rule
     white = rule.prepare(np.full((1, 3, 72, 72), 255, np.uint8))[0, :, 0, 0]
     np.testing.assert_allclose(white, 255 if own else (1 - mean) / std, rtol=1e-5)
+    write_image(page := tmp_path / "white.png", np.full((72, 72), 255, np.uint8))
+    command("predict", path, page, "--json")
+    scores = network(np.ones((1, 3, 72, 72)) * (1 if own else white[:, None, None]))
+    chance = 1 / np.exp(scores - scores.max()).sum()
+    assert json.loads(capsys.readouterr().out)["probability"] == pytest.approx(chance, rel=0.01)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from support.training import command
 
 import cnn
+from cnn.training.checkpoint import Checkpoint
 
 RUN = Path(__file__).parent / "stored" / "format-1"
 RULES = RUN / "rules"
@@ -55,6 +57,23 @@ def test_an_unfinished_run_of_format_1_ends_where_it_would_have(tmp_path, monkey
     for key in ("0.weight", "1.weight", "1.running_var", "5.weight", "5.bias"):
         np.testing.assert_allclose(weights[key], np.load("final_weights.npz")[key], atol=1e-4)
     assert cnn.load("run").picture.mode == "crop"
+    for lines in Checkpoint.read("run/last.safetensors").history.charts().values():
+        assert all(len(epochs) == len(values) for _, epochs, values in lines)
+
+
+def test_a_run_of_format_1_opens_though_its_files_are_now_read_otherwise(
+    tmp_path, monkeypatch, capsys
+):
+    """As deep files and glyphs are. The table would outrank the folders in a new run."""
+    monkeypatch.chdir(shutil.copytree(RUN / "unfinished", tmp_path / "unfinished"))
+    Image.open(path := "photos/dark/0.png").point(lambda level: level + 1).save(path)
+    rows = [f"{file.relative_to('photos')},{file.stem}" for file in Path("photos").glob("*/*")]
+    Path("photos/labels.csv").write_text("\n".join(["file,label", *rows]))
+    pytest.importorskip("matplotlib")
+    for words in "report run", "train --config run/config.yaml --out run --resume":
+        command(*words.split())
+        assert "may not be the data" in capsys.readouterr().err
+    assert cnn.load("run").classes == ["dark", "light"]
 
 
 def test_an_unfinished_fit_of_format_1_ends_where_it_would_have(tmp_path):
@@ -66,3 +85,15 @@ def test_an_unfinished_fit_of_format_1_ends_where_it_would_have(tmp_path):
     )
     np.testing.assert_allclose(model[0].weight, [[1.4509158, 2.4111519]], rtol=1e-4)
     np.testing.assert_allclose(model[0].bias, [80.988], rtol=1e-4)
+
+
+def test_a_fit_of_format_1_goes_on_ignoring_the_same_label(tmp_path):
+    """It ignored place 1 among the labels 3, 5 and 8."""
+    out = shutil.copytree(RUN / "unfinished" / "ignoring", tmp_path / "ignoring")
+    x, model = (
+        np.load(RUN / "unfinished" / "numbers_x.npy"),
+        cnn.Sequential(cnn.Linear(2, 3), seed=0),
+    )
+    trainer = cnn.Trainer(model, cnn.SGD(lr=0.05), cnn.CrossEntropyLoss(ignore_index=5))
+    trainer.fit(x, np.resize([3, 5, 8], len(x)), epochs=4, batch_size=5, out=out, resume=True)
+    np.testing.assert_allclose(model[0].bias, [0.155382, -0.248789, 0.093407], rtol=1e-4)

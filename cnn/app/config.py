@@ -102,16 +102,16 @@ class Config:
         with _about("model"):
             return Sequential(*layers, input_shape=input_shape, seed=self.seed)
 
-    def make_picture(self) -> Picture | None:
-        """The `picture` key's rule. One without a shape takes `image_size`, if that is set."""
+    def make_picture(self, shape: tuple[int, ...] = ()) -> Picture | None:
+        """The `picture` key's rule. One without a shape takes a network's, or `image_size`."""
         if self.picture is None:
             return None
         picture = Picture.from_config(self.picture)
-        keys = self.picture if isinstance(self.picture, dict) else ()
-        if self.image_size is None or "shape" in map(str.lower, keys):
+        if isinstance(self.picture, dict) and "shape" in map(str.lower, self.picture):
             return picture
-        size = self.image_size
-        return dataclasses.replace(picture, shape=(picture.shape[0], size, size))
+        channels, *sides = shape if len(shape) == 3 else picture.shape
+        height, width = sides if self.image_size is None else [self.image_size] * 2
+        return dataclasses.replace(picture, shape=(channels, height, width))
 
     def make_loss(self) -> losses.Loss | None:
         """None leaves it to the task."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from cnn.app.adapt import PHOTO_SIDE
 from cnn.app.config import Config
 from cnn.data import Dataset, load_dataset
+from cnn.data.loading import BY_FOLDER
 from cnn.data.pictures import Picture
 from cnn.data.rule import InputRule
 from cnn.models.model import Model
@@ -28,22 +29,25 @@ def read(
         load_dataset, config.data, target=config.columns(), task=config.task,
         signals=bool(config.signals),
     )  # fmt: skip
-    side, picture = config.image_size, config.make_picture()
-    if model is None or picture is not None:
-        large = photos and (side is None or side > PHOTO_SIDE)
+    side = config.image_size
+    if model is None:
+        picture, large = config.make_picture(), photos and (side is None or side > PHOTO_SIDE)
         data = load(image_size=side, picture=picture, photos=PHOTOS if large else None)
         return data if picture is None else _with_picture(data, picture)
     rule = model.get_input_rule()
     if side is not None:
         rule = _resized(rule, (rule.shape[0], side, side))
+    if picture := config.make_picture(rule.shape):
+        rule = replace(rule, shape=picture.shape, picture=picture)
     if not pretrained:
-        return load(rule=rule)
+        return load(rule=rule, keep_depth=True)
     data = load(image_size=side, picture=rule.file_rule())
     channels, *sides = data.train.images.shape[1:]
     zoom = 1 if side or max(sides) > PHOTO_SIDE else math.ceil(LEAST_PRETRAINED_SIDE / max(sides))
     if data.train.names or (channels, zoom) == (rule.shape[0], 1):
-        return data
-    return load(rule=_resized(rule, (rule.shape[0], *(zoom * size for size in sides))))
+        return data if picture is None else _with_picture(data, picture)
+    own = replace(data.rule or rule, picture=rule.picture)
+    return load(rule=_resized(own, (rule.shape[0], *(zoom * size for size in sides))))
 
 
 def read_to_evaluate(
@@ -57,6 +61,11 @@ def read_to_evaluate(
         with contextlib.suppress(ValueError):  # this data may be labelled in another way
             return load(target=usual)
     return load(target=target)
+
+
+def read_for_format_1(model: Model, source: str) -> Dataset:
+    """The data of such a run, which knew no tables of labels."""
+    return read_to_evaluate(model, source, None, [BY_FOLDER])
 
 
 def _resized(rule: InputRule, shape: tuple[int, ...]) -> InputRule:

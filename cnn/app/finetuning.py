@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ import numpy as np
 from cnn import nn
 from cnn.app.config import Config
 from cnn.data import Dataset
-from cnn.data.rule import InputRule
-from cnn.formats.channels import channels_first
-from cnn.formats.loading import load
+from cnn.formats.foreign import load_for_files
 from cnn.graph.node import Node
 from cnn.models import ends
 from cnn.models.module import Module
@@ -27,10 +24,6 @@ USUAL_WEIGHT = 0.057  # in the weaker layers of the network that the preset fine
 HEAD_SAMPLES, HEAD_STEPS, HEAD_BATCH = 8000, 300, 64
 # About the most that one step of the head may move a sample's output against another's.
 SCORE_REACH, NUMBER_REACH = 2.0, 0.8
-IMAGENET = InputRule(
-    (3, 224, 224), values="pixels", bounds=(0, 255), white=(255,),
-    offset=(123.675, 116.28, 103.53), scale=(58.395, 57.12, 57.375),
-)  # fmt: skip
 
 
 def is_pretrained_name(init: str) -> bool:
@@ -54,17 +47,7 @@ def open_model(init: str) -> Module:
         raise ValueError(
             f"{init}: No such file or folder, nor a pretrained network: {', '.join(NAMES)}"
         )
-    model = channels_first(load(init))
-    if model.input_rule is None and _is_bare_imagenet(model):
-        model.input_rule = replace(IMAGENET, shape=model.input_shape)
-    return model
-
-
-def _is_bare_imagenet(model: Module) -> bool:
-    """Whether it is like PyTorch's classifiers, which leave normalising to their caller."""
-    graph = model.graph()
-    readers = {node.op for node in graph.nodes if graph.inputs[0] in node.inputs}
-    return (graph.inputs[0].shape[0], graph.outputs[0].size, readers) == (3, 1000, {"conv"})
+    return load_for_files(init)
 
 
 def knows(saved: Module, data: Dataset, outputs: int) -> bool:
@@ -89,9 +72,10 @@ def replace_head(model: Module, outputs: int) -> None:
 
 
 def end_in_scores(model: Module) -> None:
-    """Drop a last Softmax or Sigmoid: the presets' losses apply their own."""
+    """Drop a last Softmax, LogSoftmax or Sigmoid: the presets' losses apply their own."""
     last = ends.last_operator(model.graph())
-    if last.name and isinstance(model.get_submodule(last.name), nn.Softmax | nn.Sigmoid):
+    kinds = nn.Softmax, nn.LogSoftmax, nn.Sigmoid
+    if last.name and isinstance(model.get_submodule(last.name), kinds):
         model.set_submodule(last.name, nn.Identity())
 
 

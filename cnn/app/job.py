@@ -13,7 +13,7 @@ from cnn.app.config import Config
 from cnn.data import Dataset
 from cnn.models import ends
 from cnn.models.module import Module
-from cnn.nn.losses import CrossEntropyLoss
+from cnn.nn.losses import CrossEntropyLoss, NLLLoss
 from cnn.training.evaluation import Evaluation, evaluate
 from cnn.training.loop import Loop
 from cnn.training.problem import Problem
@@ -79,7 +79,7 @@ class Job:
     @classmethod
     def of_format_1(cls, config: Config, started: Module) -> "Job":
         """The job of a run of format 1, which keeps the rule that its model was `started` with."""
-        data = datasets.read(config, started)
+        data = datasets.read_for_format_1(started, config.data)
         model = config.make_model(data.train.images.shape[1:], len(data.classes))
         return cls(config, data, model, problem_of(model, data, config), data.notes)
 
@@ -135,7 +135,8 @@ def _network(config: Config, data: Dataset, saved: Module | None) -> tuple[Modul
         model, saved.seed = saved, config.seed
         if has_new_head:
             finetuning.replace_head(model, outputs)
-        if has_new_head or isinstance(config.make_loss(), CrossEntropyLoss):
+        loss = config.make_loss()
+        if isinstance(loss, CrossEntropyLoss) or (has_new_head and not isinstance(loss, NLLLoss)):
             finetuning.end_in_scores(model)
         model.build(shape)
     if (np.prod(ends.ending(model)[0][1:]) > 1) < adapt.is_per_pixel(data):

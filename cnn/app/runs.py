@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 import time
 from typing import Any
 
@@ -14,7 +15,7 @@ from cnn.data.names import printable
 from cnn.formats.loading import load
 from cnn.models.module import Module
 from cnn.plan.precision import precision_used
-from cnn.training.checkpoint import Checkpoint
+from cnn.training.checkpoint import UNCONFIRMED, Checkpoint
 from cnn.training.evaluation import Evaluation
 from cnn.training.folder import CONFIG, LAST, METRICS, RunFolder
 from cnn.training.loop import Loop
@@ -111,7 +112,10 @@ def reopen(model: Module, config: configs.Config, checkpoint: Checkpoint) -> Job
     """A run's job with its trained `model`, on the run's own split of the data."""
     old, init = checkpoint.position.from_format_1, config.init
     pretrained = init is not None and finetuning.is_pretrained(init)
-    data = datasets.read(config, model if init or old else None, pretrained=pretrained)
+    if old:
+        data = datasets.read_for_format_1(model, config.data)
+    else:
+        data = datasets.read(config, model if init else None, pretrained=pretrained)
     changed = ValueError(f"{config.data} has changed since the run: name data with --data")
     if (data.classes or None) != model.classes:
         raise changed
@@ -120,7 +124,9 @@ def reopen(model: Module, config: configs.Config, checkpoint: Checkpoint) -> Job
         problem.split(copies_together=False)
     # From other images, the split would hold out some that the model trained on.
     if not (data.test or data.validation) and problem.fingerprint() != checkpoint.settings["data"]:
-        raise changed
+        if not old:
+            raise changed
+        print(UNCONFIRMED, file=sys.stderr)
     return Job(config, data, model, problem, data.notes)
 
 

@@ -1,5 +1,6 @@
 """Reading a set's image files: one size, depth, backdrop and number of channels for them all."""
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -52,7 +53,17 @@ def read_files(
     if not chosen and depth != np.uint8:
         picture = replace(picture, shape=(1, *picture.shape[1:]))
 
-    images, read, errors = _read_all(paths, picture, depth, tiling, tints=not chosen)
+    rule = request.rule
+    if rule and request.keep_depth and depth != np.uint8 and rule.views(depth):
+        rule = None
+    scale = rule
+    read_all = functools.partial(_read_all, paths, depth, tiling, not chosen)
+    images, read, errors = read_all(picture, scale)
+    count = sum(len(image.samples) for index, image in read.items() if index < training)
+    if errors and count and depth != np.uint8 and not scale:  # files of another depth need one
+        scale = InputRule.of(images[:count], images.shape[1:])
+        del images
+        images, read, errors = read_all(picture, scale)
     account_for(errors, len(paths), request.notes)
     trained = [image for index, image in read.items() if index < training]
     if not trained:
@@ -64,12 +75,12 @@ def read_files(
         picture = replace(picture, backdrop=BACKDROPS[best])
         if best:
             del images
-            images, read, _ = _read_all(paths, picture, depth, tiling, tints=not chosen)
+            images, read, _ = read_all(picture, scale)
     if not chosen and images.shape[1] == 3 and _are_grey([image.tint for image in trained]):
         grey = (len(images), 1, *images.shape[2:])
         images = collect(map(_without_colour, blocks(images)), grey, images.dtype)
-    if request.rule:
-        images = request.rule.raw_of_set(images, root, files=True)
+    if rule:
+        images = rule.raw_of_set(images, root, files=True)
 
     splits, first = {}, 0
     owners = np.repeat(list(read), [len(image.samples) for image in read.values()])
@@ -81,7 +92,10 @@ def read_files(
             names = [listed[place].removeprefix(inside) for place in places.tolist()]
             source = f"the {split} set of {root}"
             splits[split] = Samples(images[start:end], places, source, names)
-    return splits, request.rule or _rule_of(splits["train"].images, picture, sizes, chosen)
+    if rule:
+        return splits, rule
+    rule = _rule_of(splits["train"].images, picture, sizes, chosen)
+    return splits, rule.scaled_like(request.rule) if request.rule else rule
 
 
 def _survey(paths: Sequence[str]) -> tuple[Counter[tuple[int, int]], type[np.generic]]:
@@ -122,7 +136,12 @@ def _choose_picture(
 
 
 def _read_all(
-    paths: list[str], picture: Picture, depth: type[np.generic], tiling: Tiling | None, tints: bool
+    paths: list[str],
+    depth: type[np.generic],
+    tiling: Tiling | None,
+    tints: bool,
+    picture: Picture,
+    scale: InputRule | None,
 ) -> tuple[Array, dict[int, _Image], list[str]]:
     """The samples, what is known of each file that gave some, and what is wrong with the rest."""
     read, errors = {}, []
@@ -135,7 +154,7 @@ def _read_all(
                 f"{path} is blank to the picture rule, which looks for one written character: "
                 "remove it, or use a model for other pictures"
             )
-        values = levels.at_depth(values, depth)
+        values = _at_depth(values, depth, scale, path)
         grey = len(values) == 1 or image.mode not in ("RGB", "RGBA")
         return _Image(
             tiling.cut(path, values) if tiling else values[None],
@@ -153,6 +172,19 @@ def _read_all(
 
     shape = (tiling.tiles if tiling else len(paths), *picture.shape)
     return collect(samples(), shape, depth), read, errors
+
+
+def _at_depth(values: Array, depth: type[np.generic], scale: InputRule | None, path: str) -> Array:
+    """A file's values at the set's depth and on its `scale`, as `predict` would take them."""
+    if depth in (values.dtype, np.uint8) or (scale and scale.views(depth)):
+        return levels.at_depth(values, depth)
+    if scale is None:
+        raise UnreadableError(f"{path} has another depth than the rest")
+    try:
+        [raw] = scale.undo(scale.apply(scale.raw_of_files(values[None], path)))
+    except ValueError as error:
+        raise UnreadableError(str(error)) from None
+    return np.asarray(np.rint(raw).clip(0, 65535) if depth == np.uint16 else raw, depth)
 
 
 def account_for(errors: list[str], count: int, notes: list[str]) -> None:
@@ -184,7 +216,7 @@ def _rule_of(
     images: Array, picture: Picture, sizes: Counter[tuple[int, int]], chosen: bool
 ) -> InputRule:
     rule = InputRule.of(images, images.shape[1:]).conditioned()
-    resized = picture.mode != "native" and 2 * sizes[images.shape[2:]] <= sizes.total()
+    resized = picture.mode != "native" and (chosen or 2 * sizes[images.shape[2:]] <= sizes.total())
     if chosen or resized or picture.mode == "native" or not rule.picture:
         picture = replace(picture, shape=images.shape[1:])
     else:

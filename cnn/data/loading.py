@@ -29,13 +29,15 @@ def load_dataset(
     target: str | Sequence[str] | None = None,
     task: str | None = None,
     signals: bool = False,
+    keep_depth: bool = False,
 ) -> Dataset:
     """Read the bundled `"mnist"`, IDX, CSV, .npz or .npy files, or images with labels or masks.
 
     `image_size` resizes the images to squares of that side. `picture` says how to read image
     files, and `photos` how to read them if they are large. With a saved model's `rule`, everything
-    is read as that model needs it. `target` names a table's columns to learn, and `task` how, if
-    their values leave that open. With `signals`, rows and arrays are signals, not images.
+    is read as that model needs it; to train it further, `keep_depth` gives 16-bit and float files a
+    scale of their own. `target` names a table's columns to learn, and `task` how, if their values
+    leave that open. With `signals`, rows and arrays are signals, not images.
     """
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f'source must be "mnist" or a path, got {type(source).__name__}')
@@ -46,7 +48,7 @@ def load_dataset(
     columns = (target,) if isinstance(target, str) else tuple(target or ())
     rule = rule if rule and rule.shape else None
     signals = signals or bool(rule and len(rule.shape) == 2)
-    request = Request(image_size, picture, rule, photos, columns, task, signals)
+    request = Request(image_size, picture, rule, photos, columns, task, signals, keep_depth)
     if source == "mnist":
         found = read_stored(search.parts_in_folder(_bundled_mnist()), request)
     else:
@@ -91,7 +93,8 @@ def _read_folder(folder: str, request: Request) -> Found:
         return _read_parts(search.parts_in_folder(folder, text=True), folder, request)
     from cnn.data import decoding, folders, label_tables, mask_folders
 
-    if not request.target and (pairs := mask_folders.find_pairs(folder, request.notes)):
+    may_have_masks = not request.target and request.task != "classification"
+    if may_have_masks and (pairs := mask_folders.find_pairs(folder, request.notes)):
         return mask_folders.read_pairs(pairs, folder, request)
     has_classes = folders.holds_classes(folder)
     tables = [] if request.target == (BY_FOLDER,) else label_tables.find_tables(folder)
@@ -111,7 +114,7 @@ def _read_folder(folder: str, request: Request) -> Found:
         raise ValueError(f"--target names columns, but no table in {folder} names its images")
     if not has_classes and (workbooks := names.list_folder(folder, r"\.(xls[xm]?|ods)")[1]):
         raise ValueError(f"{workbooks[0]} is a workbook, which is not read: save it as CSV UTF-8")
-    if not request.target:
+    if may_have_masks:
         mask_folders.refuse_unpaired(folder)
     _note_passed_over(folder, set(), request)
     return folders.read_folders(folder, request)

@@ -133,6 +133,13 @@ class InputRule:
         spans = np.subtract(white, black)
         return replace(self, offset=black, scale=tuple(np.where(spans > 0, spans, 1).tolist()))
 
+    def scaled_like(self, other: "InputRule") -> "InputRule":
+        """This rule for a network that sees black and white as it does by the `other`."""
+        unit, (gain, bias) = self.unit_scaled(), other.pixel_scaling() or ((1 / 255,), (0,))
+        scale = np.divide(unit.scale, gain) / 255
+        offset = unit.offset - scale * bias
+        return replace(self, offset=tuple(offset.tolist()), scale=tuple(scale.tolist()))
+
     def conditioned(self) -> "InputRule":
         """`unit_scaled`, if the values are too large, small or close together to learn from."""
         low, high = self.input_range or (0, 1)
@@ -164,6 +171,11 @@ class InputRule:
         seen /= _by_channel(self.scale, raw)
         return np.asarray(seen, np.float32)
 
+    def undo(self, seen: Array) -> Array:
+        """The reverse of `apply`, as floats."""
+        raw = seen / np.float32(255) if seen.dtype == np.uint8 else seen
+        return np.asarray(raw * _by_channel(self.scale, seen) + _by_channel(self.offset, seen))
+
     def prepare(self, values: Any, name: str = "the input") -> Array:
         """What the network sees of anyone's array, or an error that says how to mend it."""
         array = self.arrange(np.asarray(values))
@@ -192,11 +204,15 @@ class InputRule:
             raise ValueError(f"{name} has values beyond 0 to 255, but the model takes pixels")
         return array.astype(np.uint8)
 
+    def views(self, depth: Any) -> bool:
+        """Whether it is for 8-bit pictures, so a file of this depth is what a viewer shows."""
+        if depth == np.uint16:
+            return self.white is not None and max(self.white) < _DEEP
+        return self.values == "pixels" or (self._divides and self.bounds in (None, (0, 1)))
+
     def raw_of_files(self, values: Array, name: str) -> Array:
-        """`raw`, where to a network of 8-bit pictures a deep file is what a viewer shows."""
-        shallow = self.white is not None and max(self.white) < _DEEP
-        only_pixels = self.values == "pixels" or (self._divides and self.bounds in (None, (0, 1)))
-        if shallow if values.dtype == np.uint16 else only_pixels and values.max() >= 2:
+        """`raw`, for the values of image files."""
+        if self.views(values.dtype) and (values.dtype == np.uint16 or values.max() >= 2):
             values = levels.at_depth(values, np.uint8)
         return self.raw(values, name)
 
@@ -234,9 +250,7 @@ class InputRule:
 
     def to_pixels(self, seen: Array) -> Array:
         """A batch that the network saw, as `uint8` from black to white."""
-        unit = self.unit_scaled()
-        raw = seen / np.float32(255) if seen.dtype == np.uint8 else seen
-        raw = raw * _by_channel(self.scale, seen) + _by_channel(self.offset, seen)
+        unit, raw = self.unit_scaled(), self.undo(seen)
         shades = (raw - _by_channel(unit.offset, seen)) / _by_channel(unit.scale, seen)
         return np.asarray(np.rint(np.clip(shades, 0, 1) * 255), np.uint8)
 

@@ -19,6 +19,7 @@ class Request:
     target: tuple[str, ...] = ()
     task: str | None = None
     signals: bool = False
+    keep_depth: bool = False
     notes: list[str] = field(default_factory=list)
 
 

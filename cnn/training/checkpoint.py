@@ -20,6 +20,8 @@ T = TypeVar("T")
 CHECKPOINT_SECONDS = 60.0  # within a long epoch
 LARGE_BYTES = 4 << 20  # a checkpoint past this may take longer to write than an epoch to run
 WRITING_SHARE = 0.05  # of the run, for such checkpoints
+CHECKSUMS = {"data", "test_data"}  # format 1 made these of files and labels that it read otherwise
+UNCONFIRMED = "warning: this may not be the data that the run began with, in cnn 0.1.0"
 
 
 @dataclass
@@ -86,22 +88,27 @@ class Checkpoint:
         position.from_format_1, position.counted = True, position.step * settings["batch_size"]
         if settings["validation"]:
             self.history.monitor = "accuracy" if settings["classes"] else "loss"
+        loss = settings["loss"][1] if isinstance(settings["loss"], list) else {}
+        labels = dict(enumerate(settings["classes"] or ()))
+        if isinstance(label := labels.get(loss.get("ignore_index", -1)), int):  # it was a place
+            loss["ignore_index"] = label
         if settings["classes"] is None:  # its task was not worked out, nor its labels named
             del settings["classes"]
         settings["balance"] = False
 
-    def refuse_changes(self, current: dict[str, Any], folder: str) -> None:
-        """Raise unless the settings of this saved run are the current ones."""
+    def refuse_changes(self, current: dict[str, Any], folder: str) -> bool:
+        """Raise unless this saved run has the current settings. True if its data is in doubt."""
         saved, current = self.settings, json.loads(json.dumps(current, default=str))
         if self.position.from_format_1:
             changed = [key for key in saved if not _extends(current.get(key), saved[key])]
         else:
             changed = [key for key in saved | current if saved.get(key) != current.get(key)]
-        if changed:
+        if changed and not (self.position.from_format_1 and set(changed) <= CHECKSUMS):
             raise ValueError(
                 f"{folder} was started with other settings ({', '.join(changed)}): resume it with "
                 "the same ones, or choose another folder"
             )
+        return bool(changed)
 
 
 def _extends(new: Any, old: Any) -> bool:
@@ -142,8 +149,8 @@ class Saver:
     def read(self) -> Checkpoint | None:
         return self._in_folder(lambda at: Checkpoint.read(at.file(LAST)) if at.has(LAST) else None)
 
-    def refuse_changes(self, saved: Checkpoint, settings: dict[str, Any]) -> None:
-        self._in_folder(lambda folder: saved.refuse_changes(settings, folder.path))
+    def refuse_changes(self, saved: Checkpoint, settings: dict[str, Any]) -> bool | None:
+        return self._in_folder(lambda folder: saved.refuse_changes(settings, folder.path))
 
     def write_start(self, best: Tensors, finished: bool) -> None:
         """A kill may have left the model an epoch ahead, and anything may have damaged it."""

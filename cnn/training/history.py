@@ -101,8 +101,8 @@ class History:
             "loss": [("training", time, losses)],
             "accuracy": [("training", epochs, self.accuracy)] * bool(self.accuracy),
         }
-        for name, values in self.validation.items():
-            lines.setdefault(name, []).append(("validation", epochs, values))
+        for name, values in self.validation.items():  # a resumed run of format 1 gains measures
+            lines.setdefault(name, []).append(("validation", epochs[-len(values) :], values))
         lines["learning rate"] = [("training", time, rates)]
         return {
             spoken(name)[0].upper() + spoken(name)[1:]: [(a, x, np.array(y)) for a, x, y in chart]

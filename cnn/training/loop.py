@@ -17,7 +17,7 @@ from cnn.models.tiling import Tiler
 from cnn.nn.optim import Optimizer
 from cnn.training import diagnosis
 from cnn.training.batches import Batches, Chunk
-from cnn.training.checkpoint import Checkpoint, Position, Saver, identify
+from cnn.training.checkpoint import UNCONFIRMED, Checkpoint, Position, Saver, identify
 from cnn.training.evaluation import Evaluation, Metrics, named_metrics, weighed_loss
 from cnn.training.features import Learner
 from cnn.training.folder import MODEL, RunFolder
@@ -93,8 +93,8 @@ class Loop:
             self.settings = self._settings() | other_settings
         if not team.agrees(self.settings):
             raise ValueError("the ranks have different data or settings: give all the same")
-        if saved is not None:
-            self._saver.refuse_changes(saved, self.settings)
+        if saved is not None and self._saver.refuse_changes(saved, self.settings):
+            self.progress.say(UNCONFIRMED)
         problem.describe(model)
         start = saved or team.from_leader(self._start)
         if start is not None:

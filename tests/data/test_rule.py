@@ -167,6 +167,21 @@ def test_a_stray_file_of_another_depth_counts_as_a_viewer_shows_it(tmp_path):
     np.testing.assert_allclose(seen(data.rule, paths), GREY[:6] / 255)
 
 
+@pytest.mark.parametrize("kind", ["12 bits", "kelvin"])
+def test_an_8_bit_file_in_a_deep_set_is_read_as_predict_reads_it(tmp_path, kind):
+    values = DEEP[kind][0].astype(DEEP[kind][1])
+    write_set(tmp_path / "clean", values[:, 0], "tif")
+    paths = write_set(tmp_path / "mixed", [*values[:, 0], GREY[0, 0]], "tif")
+    clean, mixed = load_dataset(tmp_path / "clean"), load_dataset(tmp_path / "mixed")
+    assert (mixed.rule.offset, mixed.rule.scale) == (clean.rule.offset, clean.rule.scale)
+    for data in mixed, load_dataset(tmp_path / "mixed", rule=clean.rule):
+        if kind == "kelvin":  # which has no black or white
+            assert len(data.train) == len(values) and "8-bit" in data.notes[0]
+        else:
+            expected = trained_on(data.rule, data.train.images)
+            np.testing.assert_allclose(seen(data.rule, paths), expected, atol=1e-3)
+
+
 def test_dark_files_are_not_brightened(tmp_path):
     write_set(tmp_path, GREY[:, 0] // 16)
     np.testing.assert_allclose(seen(load_dataset(tmp_path).rule, pillow(GREY)), GREY / 255)

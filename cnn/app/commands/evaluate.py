@@ -7,8 +7,7 @@ from cnn.app import config as configs
 from cnn.app.cli import Parser
 from cnn.app.datasets import read_to_evaluate
 from cnn.data.names import printable
-from cnn.formats.channels import channels_first
-from cnn.formats.loading import load
+from cnn.formats.foreign import load_for_files
 from cnn.models.module import Module
 from cnn.training.evaluation import Evaluation, evaluate
 from cnn.training.folder import CONFIG, LAST, MODEL
@@ -21,10 +20,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--data", metavar="PATH", help="(default: the run's data, or else mnist)")
     add("--target", nargs="+", action="extend", metavar="COLUMN", help="(default: the run's)")
     arguments = parser.parse_args(argv)
-    model, config = (
-        channels_first(load(arguments.model)),
-        _config_of(os.path.expanduser(arguments.model)),
-    )
+    model, config = load_for_files(arguments.model), _config_of(os.path.expanduser(arguments.model))
     if (source := arguments.data) is None:
         source = config.data
         print(f"evaluating on {printable(source)}; --data names other data", file=sys.stderr)

@@ -10,8 +10,7 @@ from typing import Any
 from cnn.app.cli import Parser
 from cnn.data.names import printable
 from cnn.data.rendering import as_pillow
-from cnn.formats.channels import channels_first
-from cnn.formats.loading import load
+from cnn.formats.foreign import load_for_files
 from cnn.models.module import Module
 from cnn.models.prediction import Batch, batches
 from cnn.tasks import TASKS
@@ -27,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--save-inputs", metavar="DIR", help="save what the network saw, as PNG files in DIR")
     add("--task", metavar="NAME", help=f"of a model that stores none: {', '.join(TASKS)}")
     arguments = parser.parse_intermixed_args(argv)
-    model, unreadable = channels_first(load(arguments.model)), 0
+    model, unreadable = load_for_files(arguments.model), 0
     if arguments.task:
         model.task = arguments.task
     for batch in batches(model, arguments.files, skip_unreadable=True):

@@ -51,7 +51,7 @@ def pretrained(
     model.build(card.shape)
     model.classes = names if count else card.labels
     picture = Picture("stretch", card.shape, filter="bicubic")
-    model.input_rule = InputRule(card.shape, picture=picture, bounds=(0.0, 1.0))
+    model.input_rule = InputRule(card.shape, picture=picture, bounds=(0.0, 1.0), resized=True)
     return model
 
 

@@ -1,10 +1,18 @@
-"""A model of channels-last images, as Keras makes them, in the form that image files need."""
+"""A model from Keras or PyTorch, in the form that image files need."""
 
+from dataclasses import replace
 from typing import Any
 
 from cnn.data.pictures import is_picture_shape
+from cnn.data.rule import InputRule
+from cnn.formats.loading import load
 from cnn.models.module import Module, Traced
 from cnn.models.sequential import Sequential
+
+IMAGENET = InputRule(
+    (3, 224, 224), values="pixels", bounds=(0, 255), white=(255,),
+    offset=(123.675, 116.28, 103.53), scale=(58.395, 57.12, 57.375),
+)  # fmt: skip
 
 
 class Permute(Module):
@@ -30,3 +38,18 @@ def channels_first(model: Module) -> Module:
     result = Sequential(*layers, input_shape=moved)
     result.task, result.classes = model.task, model.classes
     return result
+
+
+def load_for_files(path: str) -> Module:
+    """What the commands open."""
+    model = channels_first(load(path))
+    if model.input_rule is None and model.input_shape and _is_bare_imagenet(model):
+        model.input_rule = replace(IMAGENET, shape=model.input_shape)
+    return model
+
+
+def _is_bare_imagenet(model: Module) -> bool:
+    """Whether it is like PyTorch's classifiers, which leave normalising to their caller."""
+    graph = model.graph()
+    readers = {node.op for node in graph.nodes if graph.inputs[0] in node.inputs}
+    return (graph.inputs[0].shape[0], graph.outputs[0].size, readers) == (3, 1000, {"conv"})
