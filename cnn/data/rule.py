@@ -31,7 +31,8 @@ class InputRule:
     black and white are the raw values `black` and `white`, or None if that cannot be known. These
     four hold one number, or one for each channel. `picture` says how files are fitted to the
     shape. If the training images were `resized` so, arrays of other sizes are too. If they were
-    flat rows, `interleaved` says whether each pixel's colours stood together.
+    flat rows, `interleaved` says whether each pixel's colours stood together. `deep` says that
+    they were `uint16`, so that 16-bit files are on their scale, however low that is.
     """
 
     shape: tuple[int, ...]
@@ -44,11 +45,13 @@ class InputRule:
     white: tuple[float, ...] | None = (1.0,)
     resized: bool = False
     interleaved: bool | None = None
+    deep: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", sample_shape("shape", self.shape))
         choice("values", self.values, "pixels", "integers", "reals")
         flag("resized", self.resized)
+        flag("deep", self.deep)
         for name in ("bounds", "offset", "scale", "black", "white"):
             if (value := getattr(self, name)) is not None or name in ("offset", "scale"):
                 object.__setattr__(self, name, value := numbers(name, value))
@@ -74,7 +77,8 @@ class InputRule:
         if picture and picture.mode == "glyph" and not levels.span(found, ends):
             # Glyphs are redrawn from black to white, which is not how these were drawn.
             picture = Picture("stretch", picture.shape, picture.ink)
-        rule = cls(shape, picture, values, (low, high), interleaved=interleaved)
+        deep = images.dtype == np.uint16
+        rule = cls(shape, picture, values, (low, high), interleaved=interleaved, deep=deep)
         if images.dtype == np.uint8:
             white = ends[1] if ends else (255.0,)
             return replace(rule, values="pixels", bounds=(0, *white), scale=(255,), white=white)
@@ -207,7 +211,7 @@ class InputRule:
     def views(self, depth: Any) -> bool:
         """Whether it is for 8-bit pictures, so a file of this depth is what a viewer shows."""
         if depth == np.uint16:
-            return self.white is not None and max(self.white) < _DEEP
+            return not self.deep and self.white is not None and max(self.white) < _DEEP
         return self.values == "pixels" or (self._divides and self.bounds in (None, (0, 1)))
 
     def raw_of_files(self, values: Array, name: str) -> Array:

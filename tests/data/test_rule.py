@@ -127,6 +127,7 @@ DEEP = {
     ),
     "kelvin": (290 + GREY / 50, "f4"),
     "12 bits": (GREY.astype(int) * 16 + 3, "u2"),
+    "counts": (GREY.astype(int) + 40, "u2"),
     "signed": (GREY.astype(int) * 8 - 1000, "i4"),
 }
 
