@@ -24,6 +24,7 @@ MOST_UNREADABLE = 0.2
 """The share of a set's files that may be left out."""
 
 _SURVEYED = 128  # files whose headers tell the usual size and depth
+_OTHER_DEPTH = "has another depth than the rest"  # so it waits until their scale is known
 _FAINT_TINT, _PLAIN_COLOUR = 3, 40  # levels between a pixel's channels
 
 
@@ -60,7 +61,7 @@ def read_files(
     read_all = functools.partial(_read_all, paths, depth, tiling, not chosen)
     images, read, errors = read_all(picture, scale)
     count = sum(len(image.samples) for index, image in read.items() if index < training)
-    if errors and count and depth != np.uint8 and not scale:  # files of another depth need one
+    if count and any(error.endswith(_OTHER_DEPTH) for error in errors):
         scale = InputRule.of(images[:count], images.shape[1:])
         del images
         images, read, errors = read_all(picture, scale)
@@ -179,7 +180,7 @@ def _at_depth(values: Array, depth: type[np.generic], scale: InputRule | None, p
     if depth in (values.dtype, np.uint8) or (scale and scale.views(depth)):
         return levels.at_depth(values, depth)
     if scale is None:
-        raise UnreadableError(f"{path} has another depth than the rest")
+        raise UnreadableError(f"{path} {_OTHER_DEPTH}")
     try:
         [raw] = scale.undo(scale.apply(scale.raw_of_files(values[None], path)))
     except ValueError as error:
@@ -217,7 +218,7 @@ def _rule_of(
 ) -> InputRule:
     rule = InputRule.of(images, images.shape[1:]).conditioned()
     resized = picture.mode != "native" and (chosen or 2 * sizes[images.shape[2:]] <= sizes.total())
-    if chosen or resized or picture.mode == "native" or not rule.picture:
+    if resized or picture.mode == "native" or not rule.picture:
         picture = replace(picture, shape=images.shape[1:])
     else:
         picture = replace(rule.picture, backdrop=picture.backdrop or rule.picture.backdrop)

@@ -1,11 +1,13 @@
 """A model from Keras or PyTorch, in the form that image files need."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from cnn.data.pictures import is_picture_shape
 from cnn.data.rule import InputRule
 from cnn.formats.loading import load
+from cnn.models import ends
 from cnn.models.module import Module, Traced
 from cnn.models.sequential import Sequential
 
@@ -50,6 +52,8 @@ def load_for_files(path: str) -> Module:
 
 def _is_bare_imagenet(model: Module) -> bool:
     """Whether it is like PyTorch's classifiers, which leave normalising to their caller."""
+    if math.prod(ends.ending(model).shape) != 1000:  # that is remembered, and a graph is not
+        return False
     graph = model.graph()
     readers = {node.op for node in graph.nodes if graph.inputs[0] in node.inputs}
-    return (graph.inputs[0].shape[0], graph.outputs[0].size, readers) == (3, 1000, {"conv"})
+    return (graph.inputs[0].shape[0], readers) == (3, {"conv"})
