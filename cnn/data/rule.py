@@ -144,6 +144,16 @@ class InputRule:
         offset = unit.offset - scale * bias
         return replace(self, offset=tuple(offset.tolist()), scale=tuple(scale.tolist()))
 
+    def has_the_units_of(self, other: "InputRule") -> bool:
+        """Whether a number means the same in both sets, whatever type holds it."""
+        if self.white and (self.black, self.white) == (other.black, other.white):
+            return True
+        if not (self.bounds and other.bounds):
+            return False
+        (low, high), (other_low, other_high) = self.bounds, other.bounds
+        overlap = min(high, other_high) - max(low, other_low)
+        return 4 * overlap > max(high - low, other_high - other_low)
+
     def conditioned(self) -> "InputRule":
         """`unit_scaled`, if the values are too large, small or close together to learn from."""
         low, high = self.input_range or (0, 1)

@@ -177,15 +177,6 @@ class Problem:
         )
         return Dataset(train, None, [], validation).copy_notes()
 
-    def scale_notes(self, old: InputRule | None) -> list[str]:
-        """`fit` feeds arrays as `model(x)` does, so their type can change the network's scale."""
-        if old and self.rule and old.white == self.rule.white and old.scale != self.rule.scale:
-            return [
-                "warning: the network divides uint8 by 255 and takes floats as they are, so it "
-                "now sees these pixels on another scale than it learnt: give the earlier type"
-            ]
-        return []
-
     def describe(self, model: Model) -> None:
         """Tell `model` what its inputs are like, and what its outputs mean."""
         if model.input_rule != self.rule:
@@ -224,10 +215,10 @@ def _input_rule(model: Model, given: Given) -> InputRule | None:
     rule = given.rule
     if rule is None:
         rule = InputRule.of(images, model.input_shape or _accepted_shape(model, images.shape[1:]))
-        if old is not None and old.values == rule.values == "integers":
-            rule = dataclasses.replace(rule, offset=old.offset, scale=old.scale)
         if old is not None and old.picture and rule.shape in (old.shape, old.picture.shape):
             rule = dataclasses.replace(rule, picture=old.picture, resized=old.resized)
+    if old is not None and old.has_the_units_of(rule):
+        rule = dataclasses.replace(rule, offset=old.offset, scale=old.scale)
     low, high = rule.input_range or (0, 1)
     if old is not None and old.input_range == (0, 1) and (low < -0.3 or high > 1.3):
         nodes = model.graph(rule.shape).nodes

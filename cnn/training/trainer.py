@@ -156,8 +156,7 @@ class Trainer:
         )  # fmt: skip
         if loss is None:
             self.loss = self._default_loss = problem.loss
-        notes = problem.scale_notes(self.model.input_rule)
-        for note in notes + problem.copy_notes() if progress else ():
+        for note in problem.copy_notes() if progress else ():
             loop.progress.say(note)
         with contextlib.ExitStack() as stack:
             loop.begin(None if out is None else team.open_folder(stack, out, resume))

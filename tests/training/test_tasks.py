@@ -282,7 +282,7 @@ def test_only_a_model_that_scales_pixels_itself_has_other_floats_brought_to_them
     first = [cnn.Normalize(0.5, 0.25)] * scales_itself
     model, y = cnn.Sequential(*first, cnn.Flatten(), cnn.Linear(None, 2)), MASKS[:, 8, 8]
     fitted(model, IMAGES, y, epochs=1)
-    floats = IMAGES.astype(np.float32)
+    floats = np.float32(IMAGES / 127.5 - 1)
     fitted(model, floats, y, epochs=1)
     scores = model(IMAGES if scales_itself else floats)
     expected = sigmoid(scores[:, 1] - scores[:, 0])
@@ -311,12 +311,25 @@ def test_masks_that_hold_the_given_classes_are_read_so_in_every_block(monkeypatc
     assert trainer.evaluate(images[:1], masks[:1]).accuracy == 1
 
 
-@pytest.mark.parametrize("types", [(np.uint8, np.float32), (np.float32, np.uint8)])
-def test_a_second_fit_on_the_same_pixels_in_another_type_says_that_they_differ(types, capsys):
-    model = pixel_model(2)
-    for dtype, differs in (types[0], False), (types[0], False), (types[1], True):
-        fitted(model, IMAGES.astype(dtype), MASKS, epochs=1, progress=True)
-        assert ("on another scale" in capsys.readouterr().err) == differs
+@pytest.mark.parametrize(
+    ("first", "second", "gain"),
+    [
+        (np.uint8, np.float32, 1),
+        (np.float32, np.uint8, 1),
+        (np.float32, np.int64, 1),
+        (np.uint16, np.float64, 3),
+        (np.float32, np.uint16, 3),
+    ],
+)
+def test_a_second_fit_on_the_same_values_in_another_type_learns_the_same(first, second, gain):
+    images, answers = IMAGES.astype(int) * gain, []
+    for again in first, second:
+        model = pixel_model(2)
+        for dtype in first, again:
+            fitted(model, images.astype(dtype), MASKS, epochs=1)
+        answers += [model.predict_proba(images.astype(dtype)) for dtype in (first, second)]
+    for answer in answers[1:]:
+        np.testing.assert_allclose(answer, answers[0], atol=1e-4)
 
 
 def test_a_second_fit_keeps_the_task_of_the_first():
