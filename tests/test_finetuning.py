@@ -152,6 +152,19 @@ def test_an_onnx_file_with_no_batch_norm_is_tuned_gently(photos, tmp_path, last)
     assert not any("softmax" in node.op for node in model.graph().nodes)  # the loss applies its own
 
 
+def test_a_log_softmax_stays_under_a_new_head_if_the_loss_needs_it(photos, tmp_path):
+    network = cnn.Sequential(
+        cnn.Conv2d(3, 9, 9, stride=8), cnn.AdaptiveAvgPool2d(1), cnn.Flatten(), cnn.LogSoftmax(1),
+        input_shape=(3, 72, 72), seed=0,
+    )  # fmt: skip
+    network.save(path := tmp_path / "network.safetensors")
+    (recipe := tmp_path / "recipe.yaml").write_text("loss: NLLLoss\nepochs: 1\n")
+    command("train", "--data", photos, "--config", recipe, "--init", path, "--out", tmp_path / "a")
+    outputs = cnn.load(tmp_path / "a")(np.ones((2, 3, 72, 72), np.float32))
+    assert outputs.shape == (2, len(toy_data.SHAPES))
+    np.testing.assert_allclose(np.exp(outputs).sum(axis=1), 1, rtol=1e-5)
+
+
 @pytest.mark.parametrize(("small_layers", "factor"), [(0, 1), (3, 0.1)])
 def test_a_few_layers_of_small_weights_lower_the_rate(small_layers, factor):
     model = cnn.Sequential(*(cnn.Linear(4, 4) for _ in range(10)), input_shape=(4,))

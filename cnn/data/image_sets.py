@@ -42,6 +42,9 @@ class _Image(NamedTuple):
     hidden: list[float] | None  # the share of a transparent drawing that each backdrop would hide
 
 
+_Reading = tuple[Array, dict[int, _Image], list[str]]
+
+
 def read_files(
     files: dict[str, list[str]], root: str, request: Request, tiling: Tiling | None = None
 ) -> tuple[dict[str, Samples], InputRule]:
@@ -57,15 +60,34 @@ def read_files(
     rule = request.rule
     if rule and request.keep_depth and depth != np.uint8 and rule.views(depth):
         rule = None
-    scale = rule
     read_all = functools.partial(_read_all, paths, depth, tiling, not chosen)
+    images, read, picture = _read_alike(read_all, training, picture, rule, request)
+    tints = [image.tint for index, image in read.items() if index < training]
+    if not chosen and images.shape[1] == 3 and _are_grey(tints):
+        grey = (len(images), 1, *images.shape[2:])
+        images = collect(map(_without_colour, blocks(images)), grey, images.dtype)
+    if rule:
+        return _by_split(rule.raw_of_set(images, root, files=True), read, files, root), rule
+    splits = _by_split(images, read, files, root)
+    rule = _rule_of(splits["train"].images, picture, sizes, chosen)
+    return splits, rule.scaled_like(request.rule) if request.rule else rule
+
+
+def _read_alike(
+    read_all: Callable[[Picture, InputRule | None], _Reading],
+    training: int,
+    picture: Picture,
+    scale: InputRule | None,
+    request: Request,
+) -> tuple[Array, dict[int, _Image], Picture]:
+    """Reads again where the first `training` files call for another scale or backdrop."""
     images, read, errors = read_all(picture, scale)
     count = sum(len(image.samples) for index, image in read.items() if index < training)
     if count and any(error.endswith(_OTHER_DEPTH) for error in errors):
         scale = InputRule.of(images[:count], images.shape[1:])
         del images
         images, read, errors = read_all(picture, scale)
-    account_for(errors, len(paths), request.notes)
+    account_for(errors, len(read) + len(errors), request.notes)
     trained = [image for index, image in read.items() if index < training]
     if not trained:
         raise ValueError(f"no training image can be read: {errors[0]}")
@@ -77,26 +99,21 @@ def read_files(
         if best:
             del images
             images, read, _ = read_all(picture, scale)
-    if not chosen and images.shape[1] == 3 and _are_grey([image.tint for image in trained]):
-        grey = (len(images), 1, *images.shape[2:])
-        images = collect(map(_without_colour, blocks(images)), grey, images.dtype)
-    if rule:
-        images = rule.raw_of_set(images, root, files=True)
+    return images, read, picture
 
-    splits, first = {}, 0
+
+def _by_split(
+    images: Array, read: dict[int, _Image], files: dict[str, list[str]], root: str
+) -> dict[str, Samples]:
+    splits, first, inside = {}, 0, os.path.join(root, "")
     owners = np.repeat(list(read), [len(image.samples) for image in read.values()])
     for split, listed in files.items():
         start, end = np.searchsorted(owners, [first, first + len(listed)])
         places, first = owners[start:end] - first, first + len(listed)
         if end > start:
-            inside = os.path.join(root, "")
             names = [listed[place].removeprefix(inside) for place in places.tolist()]
-            source = f"the {split} set of {root}"
-            splits[split] = Samples(images[start:end], places, source, names)
-    if rule:
-        return splits, rule
-    rule = _rule_of(splits["train"].images, picture, sizes, chosen)
-    return splits, rule.scaled_like(request.rule) if request.rule else rule
+            splits[split] = Samples(images[start:end], places, f"the {split} set of {root}", names)
+    return splits
 
 
 def _survey(paths: Sequence[str]) -> tuple[Counter[tuple[int, int]], type[np.generic]]:
@@ -143,7 +160,7 @@ def _read_all(
     tints: bool,
     picture: Picture,
     scale: InputRule | None,
-) -> tuple[Array, dict[int, _Image], list[str]]:
+) -> _Reading:
     """The samples, what is known of each file that gave some, and what is wrong with the rest."""
     read, errors = {}, []
 

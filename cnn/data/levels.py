@@ -10,7 +10,7 @@ from cnn.core.arrays import Array
 Ends = tuple[tuple[float, ...], tuple[float, ...]]  # black and white: one each, or one a channel
 
 _USUAL_ENDS = [(0, 1), (-1, 1), (-0.5, 0.5), (0, 255), (0, 1023), (0, 4095), (0, 16383), (0, 65535)]
-_IMAGENET_MEAN, _IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+IMAGENET_MEAN, IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of 8-bit pixels
 
 
 class Levels(NamedTuple):
@@ -52,7 +52,7 @@ def black_and_white(levels: Levels, sample: Array) -> Ends | None:
     # Pixels that were scaled or standardised still lie on 256 evenly spaced levels.
     exact: list[tuple[object, object]] = [*_USUAL_ENDS]
     if sample.shape[1] == 3:
-        exact.append((-_IMAGENET_MEAN / _IMAGENET_STD, (1 - _IMAGENET_MEAN) / _IMAGENET_STD))
+        exact.append(tuple((np.array([[0], [255]]) - IMAGENET_MEAN) / IMAGENET_STD))
     if low < 0 < high:
         exact += [(low, high)] + [(levels.lows, levels.highs)] * all(levels.lows < levels.highs)
     for ends in exact:

@@ -1,19 +1,18 @@
 """A model from Keras or PyTorch, in the form that image files need."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
+from cnn.data.levels import IMAGENET_MEAN, IMAGENET_STD
 from cnn.data.pictures import is_picture_shape
 from cnn.data.rule import InputRule
 from cnn.formats.loading import load
-from cnn.models import ends
 from cnn.models.module import Module, Traced
 from cnn.models.sequential import Sequential
 
 IMAGENET = InputRule(
     (3, 224, 224), values="pixels", bounds=(0, 255), white=(255,),
-    offset=(123.675, 116.28, 103.53), scale=(58.395, 57.12, 57.375),
+    offset=IMAGENET_MEAN, scale=IMAGENET_STD,
 )  # fmt: skip
 
 
@@ -52,8 +51,7 @@ def load_for_files(path: str) -> Module:
 
 def _is_bare_imagenet(model: Module) -> bool:
     """Whether it is like PyTorch's classifiers, which leave normalising to their caller."""
-    if math.prod(ends.ending(model).shape) != 1000:  # that is remembered, and a graph is not
-        return False
-    graph = model.graph()
-    readers = {node.op for node in graph.nodes if graph.inputs[0] in node.inputs}
-    return (graph.inputs[0].shape[0], readers) == (3, {"conv"})
+    graph = model._inference_graph()
+    source, classes = graph.inputs[0], graph.outputs[0].size
+    readers = {node.op for node in graph.nodes if source in node.inputs}
+    return (source.shape[0], readers, classes) == (3, {"conv"}, 1000)

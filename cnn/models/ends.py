@@ -43,7 +43,7 @@ class Ending(NamedTuple):
 
 def ending(network: Network) -> Ending:
     def find() -> Ending:
-        shape = output_shape(graph := network.graph())
+        shape = output_shape(graph := network._inference_graph())
         return Ending(shape, last_operator(graph, ("permute",)).op, shape != graph.outputs[0].shape)
 
     return remembered(network, "ending", find)

@@ -106,6 +106,10 @@ class Network(Container, metaclass=Finished):
             raise ValueError(f"{purpose} needs the shape of a sample: pass input_shape=(1, 28, 28)")
         return sample_shapes("input_shape", given)
 
+    def _inference_graph(self) -> Graph:
+        """`graph()`, shared with the plans, and so only to be read."""
+        return self._runner.traced(self, self._shapes(None, "a graph"), False).graph
+
     def _built(self, purpose: str) -> tuple[Shape, ...]:
         self.graph(*(shapes := self._shapes(None, purpose)))
         return shapes

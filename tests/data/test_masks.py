@@ -44,6 +44,12 @@ KINDS = {
 }
 
 
+def test_for_a_classifier_the_folders_of_a_pair_are_classes(tmp_path):
+    write_pairs(tmp_path)
+    data = load_dataset(tmp_path, task="classification")
+    assert (data.classes, data.train.labels.tolist()) == (["images", "masks"], [0] * 6 + [1] * 6)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_masks_become_indices_into_their_own_values(tmp_path, kind):
     draw, classes = KINDS[kind]
