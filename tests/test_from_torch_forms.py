@@ -63,6 +63,19 @@ def in_place(self, x):
     return y
 
 
+def with_resting_layers(self, x):
+    self.resting.eval().requires_grad_(False)
+    return self.resting(x)
+
+
+def with_changing_dilation(self, x):
+    for step in 1, 2:
+        self.conv.dilation, self.conv.padding_mode = (step, step), "zeros"
+        self.conv.padding = step, step
+        x = self.conv(x)
+    return x
+
+
 timm_layers = library("timm.layers")
 PARTS = {
     "conv": nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
@@ -70,6 +83,7 @@ PARTS = {
     "scale": nn.Parameter(torch.ones(4)),
     "same": timm_layers.Conv2dSame(4, 6, 3, 2),
     "norm_act": timm_layers.BatchNormAct2d(4),
+    "resting": nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Dropout()),
     "unused": nn.LSTM(3, 2),
 }
 FOLLOWED = {
@@ -97,6 +111,12 @@ FOLLOWED = {
     "maximum": lambda self, x: torch.max(x, 1, keepdim=True)[0] + x.min(dim=1).values[:, None],
     "constant limit": lambda self, x: torch.max(x, torch.tensor(1)).to(x),
     "local response": lambda self, x: nn.LocalResponseNorm(3, 0.5)(x),
+    "eval in forward": with_resting_layers,
+    "changed settings": with_changing_dilation,
+    "loop over a weight": lambda self, x: sum(w * x**n for n, w in enumerate(self.scale, 1)),
+    "norms": lambda self, x: torch.norm(x, dim=1) + x.norm(torch.inf, 1) * x.new_ones(1),
+    "linalg": lambda self, x: torch.linalg.norm(x, dim=1) + torch.linalg.vector_norm(x, 3, 1),
+    "norms of zero": lambda self, x: (x - x).norm(dim=1) + (x - x).norm(3, 1) + (x - x).std(1),
     "matrix and vector": lambda self, x: x @ x[:, :, 0, :, None].softmax(2),
 }
 
@@ -316,3 +336,27 @@ def test_the_result_is_a_model_like_any_other():
     assert model.activations(x, "layer2").shape == (2, 128, 4, 5)
     model.backward(model.forward(x))
     assert model.grads.keys() == {"fc.weight", "fc.bias"}
+
+
+def test_a_layer_that_forward_changes_is_saved_with_the_change(tmp_path):
+    module = Net(
+        lambda *given: with_resting_layers(*given) + with_changing_dilation(*given), **PARTS
+    )
+    cnn.from_torch(module, SHAPE).save(path := tmp_path / "model.safetensors")
+    assert_same_training(cnn.load(path), module)
+
+
+@pytest.mark.parametrize("name", ["empty", "looped.2", "twice.1"])
+def test_a_new_layer_that_would_never_run_is_refused(name):
+    def forward(self, x):
+        for layer in self.looped:
+            x = layer(x)
+        return self.empty(self.twice(x))
+
+    looped, twice = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU()), nn.Sequential(*[nn.Tanh()] * 2)
+    model = cnn.from_torch(Net(forward, looped=looped, empty=nn.Sequential(), twice=twice), SHAPE)
+    model.block.looped = cnn.ModuleList([cnn.Conv2d(4, 3, 1), cnn.Sequential(cnn.Tanh())])
+    assert model(X).shape[1] == 3
+    model.set_submodule(f"block.{name}", cnn.Sigmoid())
+    with pytest.raises(ValueError, match=f"layer block.{name} would never run"):
+        model(X)

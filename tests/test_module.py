@@ -381,3 +381,16 @@ def test_inference_plans_are_limited_in_bytes(monkeypatch):
         model(images(1, 1, side, side))
     *spare, newest = (plan.bytes for plan in model._runner._inference._kept.values())
     assert newest > 1 << 19 and sum(spare) <= 1 << 20
+
+
+def test_copies_of_a_block_draw_masks_of_their_own():
+    block = cnn.Sequential(cnn.Dropout(0.5))
+    model = cnn.Sequential(*(copy.deepcopy(block) for _ in range(3)))
+    kept = np.mean(model.forward(np.ones((100, 100), np.float32)) > 0)
+    assert kept == pytest.approx(1 / 8, abs=0.03)
+
+
+def test_append_after_a_deletion_replaces_nothing():
+    model = cnn.Sequential(cnn.Tanh(), cnn.ReLU(), cnn.Linear(2, 2))
+    delattr(model, "1")
+    assert [type(layer) for layer in model.append(cnn.ELU())] == [cnn.Tanh, cnn.Linear, cnn.ELU]

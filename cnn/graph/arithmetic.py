@@ -200,11 +200,20 @@ class Arithmetic(Symbol):
             "div", squares, count - (unbiased if correction is None else correction)
         )
 
+    def _root(self, degree: Any) -> Self:
+        """Of a sum of powers. The ReLU gives it PyTorch's gradient of 0 where the sum is 0."""
+        total = self.emit("relu")
+        return total.emit("sqrt") if degree == 2 else total.pow(1 / degree)
+
     def std(self, *arguments: Any, **named: Any) -> Self:
-        return self.var(*arguments, **named).emit("sqrt")
+        return self.var(*arguments, **named)._root(2)
 
     @numpy_names
     def norm(self, p: Any = 2, dim: Dims = None, keepdim: bool = False) -> Self:
-        if p == 2:
-            return self.square().sum(dim, keepdim).emit("sqrt")
-        return self.emit("abs").pow(p).sum(dim, keepdim).pow(1 / p)
+        if p in (2, "fro", None):
+            return self.square().sum(dim, keepdim)._root(2)
+        if isinstance(p, str) or p <= 0:
+            raise TraceError(f"norm takes a p above 0, not {p!r}")
+        if p == math.inf:
+            return self.emit("abs").amax(dim, keepdim)
+        return self.emit("abs").pow(p).sum(dim, keepdim)._root(p)

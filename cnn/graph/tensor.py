@@ -113,6 +113,9 @@ class Tensor(Arithmetic):
         size = listed(size)
         return self.constant(0, len(size) - (size[0] is BATCH)).expand(size)
 
+    def new_ones(self, *size: Any) -> Self:
+        return self.combine("add", self.new_zeros(*size), 1)
+
     # Parts
 
     def _sliced(self, axis: int, start: Any, stop: Any, step: Any = 1) -> Self:

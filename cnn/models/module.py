@@ -5,7 +5,7 @@ from typing import Any
 
 from cnn.core.arguments import Shape
 from cnn.models.model import Model
-from cnn.models.recording import Recording, record, replay
+from cnn.models.recording import Recording, check_new_layers, record, replay
 from cnn.nn.base import Layer
 
 
@@ -21,11 +21,14 @@ class Module(Model):
         """A model that shares these layers, and ends with the output of the one called `name`."""
         part = Traced.holding(self, record(self, self._built("up_to"), until=name))
         part._take_inputs_as(self)
+        part._is_part = True
         return part
 
     def from_after(self, name: str) -> "Traced":
         """The rest: a model that shares these layers, and takes the output of that one."""
-        return Traced.holding(self, record(self, self._built("from_after"), after=name))
+        part = Traced.holding(self, record(self, self._built("from_after"), after=name))
+        part._is_part = True
+        return part
 
 
 class Traced(Module):
@@ -33,6 +36,8 @@ class Traced(Module):
 
     One without a recording only holds layers and weights for the one above it.
     """
+
+    _is_part = False  # of another model, and so with layers that only that one calls
 
     def __init__(
         self, kind: str, children: dict[str, Layer], recordings: dict[str, Recording] | None
@@ -69,7 +74,10 @@ class Traced(Module):
                 "the model's up_to or activations"
             )
         mode = "training" if "training" in self._recordings and self.training else "inference"
-        return replay(self, self._recordings[mode], inputs, self._holders)
+        result = replay(self, self._recordings[mode], inputs, self._holders)
+        if not self._is_part:
+            check_new_layers(self, self._recordings.values(), self._holders)
+        return result
 
     def _takes_several(self) -> bool:
         return self._recordings is not None and len(self._recordings["inference"]["shapes"]) > 1

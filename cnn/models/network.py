@@ -17,6 +17,7 @@ from cnn.models.recording import last_call
 from cnn.nn.base import Layer, new_runner
 from cnn.nn.containers import Container
 from cnn.nn.tracing import trace_layer
+from cnn.nn.tree import part_copies
 from cnn_ext.engine import MAX_PORTS
 
 PRECISIONS = ("float32", "bfloat16", "auto")
@@ -67,6 +68,8 @@ class Network(Container, metaclass=Finished):
                 leaf._seed.value = leaf._seed.value or (self.seed, index)
             for index, (_, layer) in enumerate(self._layers()):
                 layer._seed.value = layer._seed.value or (self.seed, index, 1)
+        else:
+            part_copies(layer._seed for layer in self.modules() if "_stream" in layer._parameters)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("seed", "input_shape") and isinstance(value, Layer):

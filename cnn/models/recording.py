@@ -5,7 +5,7 @@ of one of our layers by its name, or a block of steps that another Module's `for
 are kept as formulas, so the replay fits any image size that passes the guards.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -163,6 +163,31 @@ def replay(
         raise ValueError(f"the recorded forward does not fit the layers ({error!r})") from error
 
 
+def check_new_layers(
+    network: Layer, recordings: Iterable[Recording], holders: Mapping[str, Layer]
+) -> None:
+    """Refuses a layer that was put in after the recording, at a place that it never calls."""
+    new = [name for name, layer in network.named_modules() if layer is not holders.get(name)]
+    steps = [step for one in recordings for step in _all_steps(one["steps"])] if new else []
+    called = {step["layer"] for step in steps if "layer" in step}
+    blocks = {step["block"] for step in steps if "block" in step}
+    keys = {key for step in steps for key in step.get("weights", {}).values() if type(key) is str}
+    whole, used = called | blocks.intersection(new), called | blocks | keys
+    for name in filter(None, new):
+        within = any(f"{name}.".startswith(f"{other}.") for other in whole)
+        if not within and not any(other.startswith(f"{name}.") for other in used):
+            raise ValueError(
+                f"layer {name} would never run, as the recorded forward calls nothing by that "
+                "name: change the original model instead, and convert or save it again"
+            )
+
+
+def _all_steps(steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from _all_steps(step.get("steps", []))
+
+
 class _Reader:
     def __init__(
         self, network: Layer, recording: Recording, holders: Mapping[str, Layer], inputs: list[Node]
@@ -247,4 +272,4 @@ class _Reader:
 
 
 def _count(steps: list[Step]) -> int:
-    return sum(_count(step["steps"]) if "block" in step else "guard" not in step for step in steps)
+    return sum("block" not in step and "guard" not in step for step in _all_steps(steps))

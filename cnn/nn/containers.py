@@ -1,5 +1,6 @@
 """Layers made of layers."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -45,7 +46,8 @@ class Listed(Container):
         self.add_module(self._name_at(index), layer)
 
     def append(self, module: Layer) -> Self:
-        self.add_module(str(len(self)), module)
+        names = map(str, itertools.count(len(self)))  # one may have been deleted
+        self.add_module(next(name for name in names if name not in self._children), module)
         return self
 
     def extend(self, modules: Iterable[Layer]) -> Self:

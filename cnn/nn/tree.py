@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -31,6 +31,15 @@ class Seed:
     def stream(self) -> Array:
         """Dropout's state: a seed, and the calls so far."""
         return np.array([self.generator().integers(2**63), 0], np.int64)
+
+
+def part_copies(seeds: Iterable[Seed]) -> None:
+    """Copies of a block within one model must not all draw the same masks."""
+    taken = set()
+    for seed in seeds:
+        while seed._entropy in taken:
+            seed._entropy += 1
+        taken.add(seed._entropy)
 
 
 class Tree:

@@ -38,21 +38,34 @@ class Learner:
             isinstance(part.source, Arrays) and part.source.labels is not None for part in samples
         ):
             return None
-        graph, trace = trace_layer(self.model, self.model._shapes(None, "training"), True)
         room = MAX_FEATURE_BYTES // 4 // sum(map(len, samples))
-        first = next((i for i, node in enumerate(graph.nodes) if _varies(node)), 0)
-        calls = [c for c in trace.calls if len(c.outputs) == 1 and c.nodes.stop <= first and c.name]
-        for call in sorted(calls, key=lambda call: -call.nodes.stop):
-            body = set(in_order(call.outputs))
-            read = {source for node in graph.nodes if node not in body for source in node.inputs}
-            alone = (read | {*graph.outputs}) & body == {*call.outputs} and body >= {*graph.inputs}
-            once = sum(other.layer is call.layer for other in trace.calls) == 1
-            weights = tuple(
-                (p, p.version) for n in graph.nodes if n in body for p in n.weights.values()
-            )
-            if alone and once and weights and call.outputs[0].size <= room:
-                return call.name, weights
+        training, inference = (_bodies(self.model, mode) for mode in (True, False))
+        for name, nodes in training.items():
+            weights = tuple((p, p.version) for node in nodes for p in node.weights.values())
+            alike = _outline(nodes) == _outline(inference.get(name, []))
+            if weights and alike and nodes[-1].size <= room:
+                return name, weights
         return None
+
+
+def _bodies(model: Module, training: bool) -> dict[str, list[Node]]:
+    """The nodes up to each layer at which the model could be cut, the last layer first."""
+    graph, trace = trace_layer(model, model._shapes(None, "training"), training)
+    first = next((i for i, node in enumerate(graph.nodes) if _varies(node)), 0)
+    calls = [c for c in trace.calls if len(c.outputs) == 1 and c.nodes.stop <= first and c.name]
+    bodies = {}
+    for call in sorted(calls, key=lambda call: -call.nodes.stop):
+        body = set(nodes := in_order(call.outputs))
+        read = {source for node in graph.nodes if node not in body for source in node.inputs}
+        alone = (read | {*graph.outputs}) & body == {*call.outputs} and body >= {*graph.inputs}
+        if alone and sum(other.layer is call.layer for other in trace.calls) == 1:
+            bodies[call.name] = nodes
+    return bodies
+
+
+def _outline(nodes: list[Node]) -> list[object]:
+    places = {node: place for place, node in enumerate(nodes)}
+    return [(n.op, n.arguments, n.weights, [*map(places.get, n.inputs)]) for n in nodes]
 
 
 def _varies(node: Node) -> bool:

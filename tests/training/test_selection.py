@@ -145,3 +145,28 @@ def test_a_body_that_the_head_reaches_past_is_run_whole():
         for augment in (None, [lambda images, rng: images])
     )
     assert_same_weights(plain.model, same.model)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        lambda net, x: net.body(2 * x if net.training else x),
+        lambda net, x: net.body(x) if net.training else net.body(x) + net.body(-x),
+    ],
+)
+def test_a_frozen_body_that_differs_in_inference_is_run_at_every_step(features):
+    class Net(cnn.Module):
+        def __init__(self):
+            super().__init__(seed=0)
+            self.body, self.head = cnn.Linear(4, 4), cnn.Linear(4, 2)
+            self.body.frozen = True
+
+        def forward(self, x):
+            return self.head(features(self, x))
+
+    x, y = np.random.default_rng(0).random((8, 4), np.float32), np.arange(8) % 2
+    fitted, stepped = (cnn.Trainer(Net(), cnn.SGD(lr=0.1)) for _ in range(2))
+    fitted.fit(x, y, epochs=4, progress=False)
+    for _ in range(4):
+        stepped.step(x, y)
+    np.testing.assert_allclose(fitted.model.head.weight, stepped.model.head.weight, atol=1e-6)

@@ -27,6 +27,16 @@ def _matmul(input: Tensor, other: Any) -> Any:
     return (input.unsqueeze(-1) * other.unsqueeze(-3)).sum(-2)
 
 
+def _vector_norm(x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return x.norm(ord, dim, keepdim)
+
+
+def _linalg_norm(x: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Tensor:
+    if ord not in (None, "fro") and not isinstance(dim, int):
+        raise TraceError(f"the matrix norm of order {ord!r} is not supported")
+    return x.norm(ord, dim, keepdim)
+
+
 def _add(input: Any, other: Any, *, alpha: float = 1) -> Tensor:
     return Tensor.combine("add", input, other if alpha == 1 else other * alpha)
 
@@ -120,6 +130,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
         (torch, {name: _from_arrays(method) for name, method in _SHARED.items()}),
         (torch, {name: getattr(tensors, name) for name in tensors.__all__ if name != "add"}),
         (torch, {"zeros": creation.zeros, "ones": creation.ones}),  # of the batch's size
+        (torch.linalg, {"norm": _linalg_norm, "vector_norm": _vector_norm}),
         (torch.nn.functional, _FUNCTIONAL),
     )
     for name, function in functions.items()

@@ -60,6 +60,8 @@ class Mirror(Module):
         for _ in range(2):
             before, recordings = self._numbers(), record(self, shapes)
             if not (changed := self._numbers() - before):
+                for part in self._copy.modules():
+                    _parameters_of(part)  # `forward` may have frozen some
                 return recordings
         raise TraceError(f"forward is followed once, so it cannot count in {min(changed)[0]}")
 
@@ -75,11 +77,24 @@ class Mirror(Module):
         if module not in self._counterparts:
             layer = matching_layer(module)
             if layer is not None and self._adopts_weights(layer, module):
-                module.forward = partial(_call, layer)
+                module.forward = self._caller(layer, module)
             else:
                 self._fill(layer := Traced(type(module).__name__, {}, None), module)
             self._counterparts[module] = layer
         return self._counterparts[module]
+
+    def _caller(self, layer: Layer, module: Any) -> Callable[..., Any]:
+        """Calls `layer`, unless a `forward` has since changed the module's settings or mode."""
+        own, settings = module.forward, {k: v for k, v in vars(module).items() if k != "training"}
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            usual_mode = module.training == self._modes[module][trace.active().training]
+            alike = all(vars(module).get(name) is value for name, value in settings.items())
+            if alike and (usual_mode or not _has_modes(layer)):
+                return apply(layer._kind, layer, *arguments, *keywords.values())
+            return _follow(layer, own, *arguments, **keywords)
+
+        return call
 
     def _adopts_weights(self, layer: Layer, module: Any) -> bool:
         """Whether `layer` has a place for each of the module's arrays, and the same two modes."""
@@ -89,7 +104,7 @@ class Mirror(Module):
             return False
         if "running_mean" in given and modes == (False, False):
             given["running_mean"].frozen = given["running_var"].frozen = True
-        elif modes != (False, True) and {"running_mean", "_stream"} & layer._parameters.keys():
+        elif modes != (False, True) and _has_modes(layer):
             return False
         layer._parameters.update(given)
         return True
@@ -130,16 +145,18 @@ def _copy_without_values(module: Any) -> Any:
 
 
 def _parameters_of(module: Any) -> dict[str, Parameter]:
+    """Its own, frozen as its tensors are now."""
     found = {}
     for name, tensor in (module._parameters | module._buffers).items():
         if isinstance(tensor, StandIn) and isinstance(parameter := tensor.source, Parameter):
-            parameter.frozen = parameter.learned and not tensor.requires_grad
+            if parameter.learned:
+                parameter.frozen = not tensor.requires_grad
             found[name] = parameter
     return found
 
 
-def _call(layer: Layer, /, *arguments: Any, **keywords: Any) -> Any:
-    return apply(layer._kind, layer, *arguments, *keywords.values())
+def _has_modes(layer: Layer) -> bool:
+    return bool({"running_mean", "_stream"} & layer._parameters.keys())
 
 
 def _follow(holder: Layer, forward: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:

@@ -151,7 +151,7 @@ def theirs(value: Any) -> Any:
         return StandIn(value if torch.is_grad_enabled() else value.detach())
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)(map(theirs, value))
-    return value
+    return map(theirs, value) if isinstance(value, Iterator) else value
 
 
 def batches_in(value: Any) -> Iterator[Tensor]:

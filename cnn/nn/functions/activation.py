@@ -96,11 +96,7 @@ def log_softmax(input: Tensor, dim: int | None = None) -> Tensor:
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
-    if p == 2:  # clamped before the root, whose slope at 0 is infinite
-        lengths = input.square().sum(dim, True).clamp(eps * eps).emit("sqrt")
-    else:
-        lengths = input.norm(p, dim, True).clamp(eps)
-    return Tensor.combine("div", input, lengths)
+    return Tensor.combine("div", input, input.norm(p, dim, True).clamp(eps))
 
 
 def local_response_norm(
