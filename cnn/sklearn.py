@@ -129,6 +129,9 @@ class CNNClassifier(ClassifierMixin, BaseEstimator):
             progress=bool(self.verbose),
         )
         model.set_task(dataclasses.replace(model.get_task(), indexed=False))  # type: ignore[call-arg]
+        if len(layout) == 3:
+            rule = model.get_input_rule()
+            model.input_rule = dataclasses.replace(rule, interleaved=layout != shape)
         self.model_, self.classes_ = model, classes
         self._layout, self._learnt_pixels = layout, images.dtype == np.uint8
         self._brightest = float(images.max())
@@ -201,13 +204,15 @@ class CNNFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
         shape = model.input_shape or _channels_first(array.shape[1:])
         _images(self, X, array, shape, shape, reset=True)
         model.build(shape)
+        interleaved = model.input_rule and model.input_rule.interleaved
+        self._layout = (*shape[1:], shape[0]) if interleaved else shape
         self.model_ = _front(model, self.stop)
         self._shape, self._n_features_out = shape, math.prod(self.model_.output_shape(shape))
         return self
 
     def transform(self, X: Any) -> Array:
         check_is_fitted(self, "model_")
-        images = _images(self, X, _numbers(self, X), self._shape, self._shape)
+        images = _images(self, X, _numbers(self, X), self._layout, self._shape)
         features: Array = self.model_(self.model_.get_input_rule().prepare(images, "X"))
         return features.reshape(len(images), -1)
 

@@ -207,3 +207,11 @@ def test_the_fitted_model_takes_labels_by_value():
     assert cnn.Trainer(classifier.model_, cnn.SGD()).evaluate(x, y).accuracy == classifier.score(
         x, y
     )
+
+
+def test_features_of_flat_colour_rows_are_those_of_the_images():
+    images = np.random.default_rng(0).integers(0, 256, (20, 6, 6, 3), np.uint8)
+    rows = images.reshape(20, -1)
+    model = CNNClassifier((6, 6, 3), epochs=1).fit(rows, np.arange(20) % 2).model_
+    features = CNNFeatures(model)
+    np.testing.assert_array_equal(features.fit_transform(rows), features.fit_transform(images))

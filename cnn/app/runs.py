@@ -121,7 +121,7 @@ def reopen(model: Module, config: configs.Config, checkpoint: Checkpoint) -> Job
         raise changed
     problem = problem_of(model, data, config)
     if old:
-        problem.split(copies_together=False)
+        problem.split(by_content=False)
     # From other images, the split would hold out some that the model trained on.
     if not (data.test or data.validation) and problem.fingerprint() != checkpoint.settings["data"]:
         if not old:

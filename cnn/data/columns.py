@@ -18,6 +18,8 @@ _TRUTHS: dict[object, int] = {
 }
 _REMARKS_TITLE = re.compile(r"(note|remark|comment|description|url|licen[cs]e)s?")
 _NO_ANSWER = re.compile(r"(?i)#?n/a|#[a-z/0]+[!?]")  # no class is called so, though one may be NA
+_BRACKETS_AND_QUOTES = re.compile(r"""^\[['"]?|['"]?]$|['"],? ?['"]""")
+_AMOUNT = re.compile(r"[$€£¥] ?-?[\d.,]+|-?[\d.,]+( ?[%°$€£¥]| [^\W\d]{1,5}|[kcm][gml])")
 _TAGS_TITLE = re.compile(r"labels|tags|classes|categories")
 _CLASS_TITLE = re.compile(r"label|class|categor|digit|character|species|breed|type|kind|_id$")
 
@@ -45,6 +47,10 @@ def read_labels(
     rows = [(s, e, cells) for s in entries for e in entries[s] if (cells := _cells(e, titles))]
     rows = [row for row in rows if not any(map(_NO_ANSWER.fullmatch, row[2]))]
     columns = [{cells[index] for _, _, cells in rows} for index in range(len(titles))]
+    if len(titles) == 1 and task in (None, "multilabel") and _are_lists(columns[0]):
+        rows = [(s, e, [_BRACKETS_AND_QUOTES.sub(",", cell)]) for s, e, [cell] in rows if cell]
+        task, classes, labelled = _read_tags(rows, ",")
+        return task, classes, _by_split(labelled)
     may_be_flags = task == "multilabel" or (len(titles) > 1 and task != "regression")
     if may_be_flags and all(map(_is_flags, columns)):
         task, classes, labelled = _read_flags(rows, titles, columns, task, source)
@@ -156,6 +162,11 @@ def truth(cell: str) -> int | None:
     return _TRUTHS.get(cell.casefold(), _TRUTHS.get(csvfile.number(cell)))
 
 
+def _are_lists(cells: set[str]) -> bool:
+    """Whether they are lists of names, as pandas writes them: `['cat', 'dog']`."""
+    return any(cells) and all(re.fullmatch(r"""|\[(['"].*['"])?]""", cell) for cell in cells)
+
+
 def _is_flags(cells: Iterable[str]) -> bool:
     distinct = set(cells)
     two_noes = {"0", "-1"} <= distinct
@@ -199,6 +210,11 @@ def _task_of(titles: list[str], columns: list[Array], task: str | None, source: 
     distinct = np.unique(values)
     repeated = len(distinct) <= max(10, len(values) // 2)
     if texts:
+        if len(distinct) > 10 and all(map(_AMOUNT.fullmatch, distinct.tolist())):
+            raise ValueError(
+                f"{source}: {titles[0]} holds amounts such as {str(values[0])!r}: write them "
+                "without units, or give --task classification"
+            )
         if repeated:
             return "classification"
         raise ValueError(

@@ -23,9 +23,9 @@ def fingerprints(images: Any) -> Array:
     return np.concatenate(found)
 
 
-def find_copies(images: Any, groups: Array | None = None) -> Array:
-    """For each image, the index of the first that equals it, or is linked to it by `groups`."""
-    keys = [fingerprints(images)] + ([] if groups is None else [groups])
+def find_copies(prints: Array, groups: Array | None = None) -> Array:
+    """For each fingerprint, the index of the first that equals it or is linked by `groups`."""
+    keys = [prints] + ([] if groups is None else [groups])
     firsts = np.arange(len(keys[0]))
     if groups is None and np.diff(np.sort(keys[0])).all():
         return firsts

@@ -65,23 +65,33 @@ class Dataset:
         """A line on each split that repeats another's images, and on copies labelled unalike."""
         named = {"training": self.train, "validation": self.validation, "test": self.test}
         splits = {name: split for name, split in named.items() if split}
-        keys = {name: fingerprints(split.images) for name, split in splits.items()}
+        keys = {name: _fingerprints(split) for name, split in splits.items()}
         notes = []
         for place, (name, split) in enumerate(splits.items()):
             firsts = _first_equal(keys[name], keys[name])
             rows = np.flatnonzero(firsts != np.arange(len(split)))
-            if split.labels.ndim <= 2:  # plain tiles of different pictures are often equal
+            if split.labels.ndim <= 2:
                 differ = split.labels[rows] != split.labels[firsts[rows]]
                 rows = rows[differ if differ.ndim == 1 else differ.any(axis=1)]
                 what = f"{name} images are copies of others, but have other labels"
                 notes += _list_pairs(what, split, rows, split, firsts)
-            for other in list(splits)[:place] if split.groups is None else ():
+            for other in list(splits)[:place]:
                 firsts = _first_equal(keys[name], keys[other])
                 what = f"{name} images are copies of {other} images, which flatters the score"
                 notes += _list_pairs(
                     what, split, np.flatnonzero(firsts >= 0), splits[other], firsts
                 )
         return [names.printable(note) for note in notes]
+
+
+def _fingerprints(split: Split) -> Array:
+    """A tile has its picture's, since plain tiles of different pictures are often equal."""
+    prints = fingerprints(split.images)
+    if split.groups is None:
+        return prints
+    totals = np.zeros(split.groups.max() + 1, np.uint64)
+    np.add.at(totals, split.groups, prints)
+    return np.asarray(totals[split.groups])
 
 
 def _first_equal(keys: Array, among: Array) -> Array:
@@ -97,4 +107,5 @@ def _first_equal(keys: Array, among: Array) -> Array:
 
 def _list_pairs(what: str, split: Split, rows: Array, other: Split, firsts: Array) -> list[str]:
     pairs = [f"{split.name(row)} = {other.name(firsts[row])}" for row in rows.tolist()]
+    pairs = list(dict.fromkeys(pairs))
     return [f"{len(pairs):,} of the {what}: {names.some(pairs)}"] if pairs else []

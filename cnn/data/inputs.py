@@ -57,7 +57,7 @@ def read_inputs(rule: InputRule, inputs: Any, skip_unreadable: bool = False) -> 
         items: list[_Item] = []
         for index, one in enumerate(given):
             try:
-                items += _expand(one, f"input {index}", rule.shape)
+                items += _expand(one, f"input {index}", rule)
             except (OSError, ValueError) as error:
                 if not skip_unreadable:
                     raise
@@ -87,7 +87,7 @@ def _no_images(rule: InputRule) -> Array:
     return np.empty((0, *rule.shape), np.float32)
 
 
-def _expand(item: Any, name: str, shape: tuple[int, ...]) -> Iterator[_Item]:
+def _expand(item: Any, name: str, rule: InputRule) -> Iterator[_Item]:
     """The inputs that an item stands for. A path is its own name."""
     from PIL import Image
 
@@ -102,7 +102,7 @@ def _expand(item: Any, name: str, shape: tuple[int, ...]) -> Iterator[_Item]:
     elif isinstance(item, bytes | bytearray | memoryview):
         yield _Item(name, bytes(item))
     elif isinstance(item, str | os.PathLike):
-        yield from _expand_path(os.path.expanduser(os.fsdecode(item)), shape)
+        yield from _expand_path(os.path.expanduser(os.fsdecode(item)), rule)
     elif hasattr(item, "read") and isinstance(content := item.read(), bytes):
         yield _Item(name, content)
     else:
@@ -112,7 +112,7 @@ def _expand(item: Any, name: str, shape: tuple[int, ...]) -> Iterator[_Item]:
         )
 
 
-def _expand_path(path: str, shape: tuple[int, ...]) -> Iterator[_Item]:
+def _expand_path(path: str, rule: InputRule) -> Iterator[_Item]:
     from cnn.data import search
     from cnn.data.decoding import images_in, is_image
 
@@ -120,25 +120,25 @@ def _expand_path(path: str, shape: tuple[int, ...]) -> Iterator[_Item]:
         if files := list(images_in(path)):
             yield from (_Item(file, file) for file in files)
         else:
-            yield _stored(search.parts_in_folder(path, text=len(shape) == 2), path, shape)
+            yield _stored(search.parts_in_folder(path, text=len(rule.shape) == 2), path, rule)
     elif not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", path)
     elif not os.path.isfile(path):  # a pipe can be read only once
         with open(path, "rb") as pipe:
             yield _Item(path, pipe.read())
     elif not is_image(path) and (format := search.format_of(path)):
-        yield _stored(search.parts_in_file(path, format), path, shape)
+        yield _stored(search.parts_in_file(path, format), path, rule)
     else:
         yield _Item(path, path)
 
 
-def _stored(parts: "Parts", path: str, shape: tuple[int, ...]) -> _Item:
+def _stored(parts: "Parts", path: str, rule: InputRule) -> _Item:
     """A data set's test images, or else the only ones that it has."""
     from cnn.data.stored import read_unlabelled
 
     for split in ("test", None, "train", "validation"):
         if part := parts.get((split, "images")):
-            return _Item(part.path, read_unlabelled(part, shape), stored=True)
+            return _Item(part.path, read_unlabelled(part, rule), stored=True)
     raise ValueError(f"{path} holds no images: give image files, or IDX, CSV, .npz or .npy images")
 
 

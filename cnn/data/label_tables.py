@@ -24,7 +24,7 @@ _PIXEL_COLUMNS = 64  # a wider table with room for a square image is not searche
 _FILE_TITLE = re.compile(r"file|name|path|image|img|photo|picture|id\b")
 _NAMING_TITLE = re.compile(r"(file|path|image|img|photo|picture)([ _]?(file|name|path|id|no|nr))*")
 _COUNTING_TITLE = re.compile(r"|no\.?|nr\.?|row|index|idx|unnamed: ?\d+")
-_FLAG_TITLE = re.compile(r"is[ _]?(train|test|val|valid|validation)")
+_FLAG_TITLE = re.compile(r"is[ _]?(train|test|val|valid|validation)(ing)?([ _]?(image|img|set))?")
 _SPLIT_TITLE = re.compile(r"(data)?[ _]?(split|set|subset|usage|partition|phase)")
 _LABELS_NAME = re.compile(r"label|class|annot|target|truth|train")
 _PART_NAME = re.compile(r"image|img|photo|picture|part|batch|folder|chunk|shard")
@@ -262,13 +262,22 @@ def _label_columns(table: LabelTable) -> list[int]:
 
 def _split_column(table: LabelTable, target: Sequence[str]) -> tuple[int, list[str | None]] | None:
     """The column that gives each row's split, by name or as a flag such as `is_valid`."""
-    titles = [title(text) for text in table.titles]
+    titles, asked = [title(text) for text in table.titles], {*map(title, target)}
     learns_other = bool(target or {*titles} & {*csvfile.LABEL_TITLES})
     for place, name in enumerate(titles):
         cells = [cells[place] for _, _, cells in table.rows]
-        if _SPLIT_TITLE.fullmatch(name) and "train" in map(_split_of_folder, cells):
+        spare = len(titles) > 1 and name not in asked | {*csvfile.LABEL_TITLES}
+        titled = _SPLIT_TITLE.fullmatch(name)
+        if titled and "train" in map(_split_of_folder, cells):
             return place, [*map(_split_of_folder, cells)]
-        flag = len(titles) > 1 and name not in map(title, target) and _FLAG_TITLE.fullmatch(name)
+        words = {*map(title, cells)}
+        remarks = words in ({"", "train"}, {"", "valid"})  # a vehicle, or a check's result
+        if spare and len(words) > 1 and words <= {"", *names.SPLITS} and not remarks:
+            unmarked = None if "train" in map(names.SPLITS.get, words) else "train"
+            return place, [names.SPLITS.get(title(cell), unmarked) for cell in cells]
+        if spare and len(words) > 1 and titled and titled[2] in ("split", "partition"):
+            return place, [*map(_split_of_folder, cells)]  # which refuses codes such as 0, 1 and 2
+        flag = spare and _FLAG_TITLE.fullmatch(name)
         if flag and (learns_other or flag[1] not in ("valid", "train")):  # those may be labels
             split = _split_of_folder(flag[1])
             splits = {1: split, 0: "test" if split == "train" else "train", None: None}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_SPLITS = {
+SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
@@ -43,8 +43,8 @@ def parse(name: str) -> Name:
     split = role = None
     family: list[str] = []
     for word in reversed(re.findall(r"[^\W_]+", name)):
-        if split is None and word in _SPLITS:
-            split = _SPLITS[word]
+        if split is None and word in SPLITS:
+            split = SPLITS[word]
         elif role is None and word in _ROLES:
             role = _ROLES[word]
         elif not _FORMAT_WORD.fullmatch(word):

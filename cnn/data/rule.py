@@ -32,7 +32,8 @@ class InputRule:
     four hold one number, or one for each channel. `picture` says how files are fitted to the
     shape. If the training images were `resized` so, arrays of other sizes are too. If they were
     flat rows, `interleaved` says whether each pixel's colours stood together. `deep` says that
-    they were `uint16`, so that 16-bit files are on their scale, however low that is.
+    they were `uint16`, so that 16-bit files are on their scale, however low that is. `columns`
+    has the titles of a table's values, where they are not one numbered run.
     """
 
     shape: tuple[int, ...]
@@ -46,12 +47,15 @@ class InputRule:
     resized: bool = False
     interleaved: bool | None = None
     deep: bool = False
+    columns: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", sample_shape("shape", self.shape))
         choice("values", self.values, "pixels", "integers", "reals")
         flag("resized", self.resized)
         flag("deep", self.deep)
+        if self.columns is not None:
+            object.__setattr__(self, "columns", tuple(map(str, self.columns)))
         for name in ("bounds", "offset", "scale", "black", "white"):
             if (value := getattr(self, name)) is not None or name in ("offset", "scale"):
                 object.__setattr__(self, name, value := numbers(name, value))
@@ -144,15 +148,18 @@ class InputRule:
         offset = unit.offset - scale * bias
         return replace(self, offset=tuple(offset.tolist()), scale=tuple(scale.tolist()))
 
-    def has_the_units_of(self, other: "InputRule") -> bool:
-        """Whether a number means the same in both sets, whatever type holds it."""
+    def has_the_units_of(self, other: "InputRule", images: Any) -> bool:
+        """Whether a number means the same here as in `images`, whatever type holds it."""
         if self.white and (self.black, self.white) == (other.black, other.white):
             return True
         if not (self.bounds and other.bounds):
             return False
-        (low, high), (other_low, other_high) = self.bounds, other.bounds
-        overlap = min(high, other_high) - max(low, other_low)
-        return 4 * overlap > max(high - low, other_high - other_low)
+        low, high = self.bounds
+        most = np.quantile(spread_sample(images).astype(float), [0.01, 0.99])  # without outliers
+        return any(
+            4 * (min(high, end) - max(low, start)) > max(high - low, end - start)
+            for start, end in (other.bounds, most)
+        )
 
     def conditioned(self) -> "InputRule":
         """`unit_scaled`, if the values are too large, small or close together to learn from."""

@@ -31,6 +31,7 @@ class Samples(NamedTuple):
     source: str
     names: list[str] | None = None
     groups: Array | None = None
+    columns: tuple[str, ...] | None = None  # as in an input rule
 
 
 class Found(NamedTuple):

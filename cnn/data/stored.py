@@ -40,21 +40,30 @@ def read_stored(parts: Parts, request: Request) -> Found:
         f"passed over, with no labels: {pairs[split][0]}" for split in pairs if split not in splits
     )
     rule, rows = request.rule, splits["train"].images
+    columns = rule.columns if rule else splits["train"].columns
     interleaved = rule.interleaved if rule else None
     if interleaved is None and rows.ndim == 2 and (shape := layout.flat_shape(rows.shape[1])):
         interleaved = layout.is_interleaved(rows, shape)
     for split, samples in splits.items():
-        images = _as_samples(samples.images, pairs[split][0], request.signals, interleaved)
+        images = _in_order(samples.images, samples.columns, columns)
+        images = _as_samples(images, pairs[split][0], request.signals, interleaved)
         if rule:
             images = rule.raw_of_set(rule.resize(images), samples.source, files=False)
         splits[split] = samples._replace(images=images)
     if rule:
         return Found(splits, rule)
+    splits, rule = _with_rule(splits, request, interleaved)
+    return Found(splits, replace(rule, columns=columns))
 
+
+def _with_rule(
+    splits: dict[str, Samples], request: Request, interleaved: bool | None
+) -> tuple[dict[str, Samples], InputRule]:
+    """The splits, made alike, and the rule of the training set."""
     splits = {split: _like(splits["train"], samples) for split, samples in splits.items()}
     images = splits["train"].images
     if request.signals:
-        return Found(splits, _standardised(images))
+        return splits, _standardised(images)
     if (side := request.image_size) and images.shape[2:] != (side, side):
         if images.shape[1] not in (1, 3):
             raise ValueError(f"image_size resizes only grey or colour images, not {images.shape}")
@@ -65,9 +74,17 @@ def read_stored(parts: Parts, request: Request) -> Found:
         splits = {key: one._replace(images=resize(one.images)) for key, one in splits.items()}
         shape = splits["train"].images.shape[1:]
         picture = infer_picture(splits["train"].images) if rule.white else rule.picture
-        return Found(splits, replace(rule, shape=shape, picture=picture, resized=True))
+        return splits, replace(rule, shape=shape, picture=picture, resized=True)
     rule = InputRule.of(images, images.shape[1:]).conditioned()
-    return Found(splits, replace(rule, interleaved=interleaved))
+    return splits, replace(rule, interleaved=interleaved)
+
+
+def _in_order(rows: Array, titles: Sequence[str] | None, wanted: Sequence[str] | None) -> Array:
+    """A table's columns in the `wanted` order, if they have those titles."""
+    if not titles or not wanted or titles == wanted or set(titles) != set(wanted):
+        return rows
+    places = {name: place for place, name in enumerate(titles)}
+    return rows.take([places[name] for name in wanted], axis=1)
 
 
 def _pair_up(parts: Parts, notes: list[str]) -> dict[str, tuple[Part, Part | None]]:
@@ -89,13 +106,15 @@ def _pair_up(parts: Parts, notes: list[str]) -> dict[str, tuple[Part, Part | Non
     return {split: splits[split] for split in sorted(splits, key="train".__ne__)}
 
 
-def read_unlabelled(part: Part, shape: tuple[int, ...]) -> Array:
-    """A part's samples for a model that takes `shape`. They may also be one lone sample."""
+def read_unlabelled(part: Part, rule: InputRule) -> Array:
+    """A part's samples for a model with that `rule`. They may also be one lone sample."""
+    shape = rule.shape
     signals, size = len(shape) == 2, math.prod(shape)
     if part.format == "csv":
         from cnn.data.tables import read_table
 
-        array = read_table(part.path, size if signals else "square").values
+        table = read_table(part.path, size if signals else "square")
+        array = _in_order(table.values, table.titles, rule.columns)
     else:
         array = _read_array(part)
     if array.shape[-1:] == (size,) and array.ndim <= 2 and len(shape) == 3 and shape[0] > 1:
@@ -118,12 +137,12 @@ def _read_split(
     split: str, part: Part, label_part: Part | None, request: Request
 ) -> Samples | None:
     """The split with its images as the file holds them."""
-    labels = None
+    labels = columns = None
     if part.format == "csv":
         from cnn.data.tables import Size, read_table
 
         size: Size = None if request.signals else "square"
-        array, labels, notes = read_table(part.path, size, request.target)
+        array, labels, notes, columns = read_table(part.path, size, request.target)
         request.notes.extend(notes)
     elif request.target:
         raise ValueError(f"--target names a table's columns, but {part} is an array")
@@ -138,7 +157,7 @@ def _read_split(
                 "labels: they must come from the same split of the same data set"
             )
     if labels is not None:
-        return Samples(array, labels, str(part))
+        return Samples(array, labels, str(part), columns=columns)
     if split == "test" and part.format != "idx":
         return None
     remedy = {

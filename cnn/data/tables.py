@@ -28,6 +28,7 @@ class Table(NamedTuple):
     values: Array
     labels: Array | None
     notes: list[str]
+    titles: tuple[str, ...] | None  # of the values, if several kinds of name leave their order open
 
 
 class _Body(NamedTuple):
@@ -81,7 +82,14 @@ def read_table(path: str, size: Size, target: Sequence[str] = ()) -> Table:
         while _ends_in_summary(values, [text for _, text in labels]):
             notes.insert(0, f"{path}: {labels[-1][0]} sums up the others, and is left out")
             values, labels = values[:-1], labels[:-1]
-        return Table(values, None if label is None else csvfile.read_column(labels), notes)
+        found = None if label is None else csvfile.read_column(labels)
+        return Table(values, found, notes, _open_titles(body.header, columns))
+
+
+def _open_titles(header: Row | None, columns: list[int]) -> tuple[str, ...] | None:
+    titles = tuple(title(header.cells[column]) for column in columns) if header else ()
+    kinds = {re.sub(r"[\W\d]", "", name) for name in titles}
+    return titles if len(kinds) > 1 and len(set(titles)) == len(titles) else None
 
 
 def _unread(header: list[str], read: set[int | None]) -> list[str]:
@@ -170,14 +178,14 @@ def _choose_columns(
     if body.header:
         columns, label = _columns_by_name(body.cells(body.header), label, fits)
     if label is None and len(columns) > 2 and not (fits and fits(len(columns))):
-        first, second, last = _cells_in(body, file, [*columns[:2], columns[-1]])
-        # Perhaps pandas's index, then the label: only an index has no value twice.
-        counts = len(first) > 4 and [*map(number, first)] == [*range(len(first))]
-        room = fits(len(columns) - 2) if fits else counts and 1 < len({*second}) <= len(second) / 2
-        if not body.header and room and len(set(first)) == len(first):
-            columns, first = columns[1:], second
-        if not fits or fits(len(columns) - 1):
-            label = columns.pop(-1 if _labels_are_last(first, second, last) else 0)
+        first, second, third, last = _cells_in(body, file, [*columns[:3], columns[-1]])
+        index = fits(len(columns) - 2) if fits else _is_index(first, second, third, last)
+        if not body.header and index and len(set(first)) == len(first):  # as no labels are
+            columns, first, second = columns[1:], second, third
+        place = -1 if _labels_are_last(first, second, last) else 0
+        named_as_values = body.header and _has_fractions(first) and not place
+        if fits(len(columns) - 1) if fits else not named_as_values:
+            label = columns.pop(place)
     if isinstance(size, int) and len(columns) != size:
         raise ValueError(f"it has {len(columns)} columns of values, but the model takes {size}")
     if not columns or (fits and not fits(len(columns))):
@@ -231,13 +239,27 @@ def _cells_in(body: _Body, file: TextIO, columns: list[int]) -> list[list[str]]:
     return [[cell.strip(' "') for cell in column] for column in zip(*cells, strict=True)]
 
 
+def _has_fractions(cells: list[str]) -> bool:
+    return any(value and value % 1 for value in map(number, set(cells)))
+
+
+def _is_index(firsts: list[str], seconds: list[str], thirds: list[str], lasts: list[str]) -> bool:
+    """Whether a signal's first column numbers the rows, in order or after they were shuffled."""
+    numbers = [*map(number, firsts)]
+    if len(numbers) <= 4 or None in numbers or _has_fractions(firsts):
+        return False
+    labelled = any(1 < len({*cells}) <= len(cells) / 2 for cells in (seconds, lasts))
+    counting = numbers in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
+    return counting or (labelled and _has_fractions(thirds))
+
+
 def _labels_are_last(firsts: list[str], seconds: list[str], lasts: list[str]) -> bool:
     """Labels come first, as on Kaggle, unless only the last column can be what they are."""
-    first, second, last = ({*map(number, set(cells))} for cells in (firsts, seconds, lasts))
+    first, last = ({*map(number, set(cells))} for cells in (firsts, lasts))
     if None in first or None in last:
         return None not in first and "" not in lasts
     numbered = 2 <= len(last) <= 100 and last <= set(range(-1, 2 * len(last) + 2))
-    fractions = [any(value and value % 1 for value in values) for values in (first, second, last)]
+    fractions = [*map(_has_fractions, (firsts, seconds, lasts))]
     if fractions == [True, True, False] and 1 < len(last) <= len(lasts) / 2:
         return True
     return numbered and (fractions[0] or len(first) == 1 or len(first) > 2 * len(last) + 8)

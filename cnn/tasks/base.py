@@ -38,6 +38,13 @@ class Lesson:
     def per_pixel(self) -> bool:
         return math.prod(self.output_shape[1:]) > 1
 
+    @property
+    def knows_every_class(self) -> bool:
+        """Whether the model has an output for each of `classes`, in whatever order."""
+        known, outputs = self.known or [], self.output_shape[0]
+        fits = len(known) in (outputs, max(outputs, 2))
+        return fits and bool((places(self.classes or [], known) >= 0).all())
+
 
 @dataclass(frozen=True)
 class Task(ABC):

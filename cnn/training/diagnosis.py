@@ -52,8 +52,8 @@ def diagnose(history: History, problem: Problem, lr: float, balanced: bool) -> l
         found = (
             _stuck_at_chance(history, shares, problem.task.outputs, parts, lr)
             or _unstable(parts, noise, lr)
-            or _overfitting(history, len(problem.validation or ()))
             or _low_accuracy(history, shares.max(), parts, lr)
+            or _overfitting(history, len(problem.validation or ()))
         )
     return [found] if found else []
 

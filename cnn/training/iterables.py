@@ -11,12 +11,12 @@ import numpy as np
 
 from cnn.core.arrays import Array
 from cnn.data import rows as blockwise
-from cnn.data.copies import find_copies
 from cnn.tasks import Survey
 from cnn.training.sources import Block, Source, in_blocks
 
 MAX_REPLAYED_BYTES = 2 << 30
 _SPECIMEN_BYTES = 16 << 20
+_READ_AGAIN = 64  # items, to see whether they change at random
 _KEYS = ("image", "img", "x"), ("label", "labels", "target", "mask", "y")
 
 
@@ -73,8 +73,8 @@ class Scanned(Source):
     def survey(self) -> Survey:
         return self._scan.survey
 
-    def copies(self, groups: Array | None) -> Array:
-        return find_copies(self._scan.hashes[:, None], groups)
+    def fingerprints(self) -> Array:
+        return self._scan.hashes
 
     def identity(self, labels: Array | None) -> list[Any]:
         # The inputs may be changed at random as they are read, and a loader may shuffle.
@@ -97,6 +97,11 @@ class Items(Scanned):
     def take(self, row_lists: Iterable[Array]) -> Iterator[Block]:
         for rows in row_lists:
             yield Block.join([_as_block(self.dataset[row], False) for row in rows.tolist()])
+
+    def is_steady(self) -> bool:
+        rows = np.arange(0, len(self), -(-len(self) // _READ_AGAIN))
+        again = [block.hashes() for block in self.take(rows[:, None])]
+        return np.array_equal(np.concatenate(again), self._scan.hashes[rows])
 
     def _one_pass(self) -> Iterator[Block]:
         return self.take(in_blocks(np.arange(len(self)), self.sample_bytes))

@@ -87,7 +87,7 @@ class Loop:
         self._saver.folder = folder
         saved = self._saver.read()
         if saved is not None and saved.position.from_format_1:
-            problem.split(copies_together=False)
+            problem.split(by_content=False)
             self._use(Learner(model, problem.training, problem.validation))
         if folder is not None or team.size > 1:
             self.settings = self._settings() | other_settings

@@ -11,6 +11,7 @@ import numpy as np
 from cnn.core.arguments import Shape
 from cnn.core.arrays import Array, as_batch
 from cnn.data import Dataset, Split
+from cnn.data.copies import find_copies
 from cnn.data.layout import flat_shape
 from cnn.data.rule import InputRule
 from cnn.models import ends
@@ -98,9 +99,13 @@ class Problem:
         kind = choose_task(lesson) if name is None else task_named(name)
         if model.task not in (None, kind.name):  # its classes meant something else
             lesson = dataclasses.replace(lesson, known=None)
+        palette = given.palette
+        if given.classes and lesson.knows_every_class:  # the encoder finds them by name
+            lesson = dataclasses.replace(lesson, classes=lesson.known)
+            palette = getattr(model.get_task(), "palette", None) or palette
         task = dataclasses.replace(kind.learn(lesson), ending=self.ending)
         # A data set's indices are its own affair: its user has files with names or values.
-        own: dict[str, Any] = {"palette": given.palette, "indexed": False} if given.classes else {}
+        own: dict[str, Any] = {"palette": palette, "indexed": False} if given.classes else {}
         return dataclasses.replace(task, **{k: v for k, v in own.items() if hasattr(task, k)})
 
     def report_balanced_accuracy(self) -> None:
@@ -130,7 +135,7 @@ class Problem:
                 break
         return samples
 
-    def split(self, copies_together: bool = True) -> None:
+    def split(self, by_content: bool = True) -> None:
         """Hold out the share for validation, if one was asked for."""
         if not self._share:
             return
@@ -138,8 +143,10 @@ class Problem:
         source.will_be_split()
         strata = np.zeros(len(source), np.intp) if strata is None else strata
         strata = np.where(strata < 0, strata.max() + 1, strata)
-        firsts = source.copies(self._groups) if copies_together else None
-        held = held_out(strata, firsts, self._share, self._seed)
+        prints = source.fingerprints() if by_content else None
+        firsts = None if prints is None else find_copies(prints, self._groups)
+        steady = prints if source.is_steady() else None  # a resumed run must split alike
+        held = held_out(strata, firsts, self._share, self._seed, steady)
         self.training, self.validation = self._all.at(~held), self._all.at(held)
 
     def strata(self, samples: Samples | None = None) -> Array | None:
@@ -217,7 +224,7 @@ def _input_rule(model: Model, given: Given) -> InputRule | None:
         rule = InputRule.of(images, model.input_shape or _accepted_shape(model, images.shape[1:]))
         if old is not None and old.picture and rule.shape in (old.shape, old.picture.shape):
             rule = dataclasses.replace(rule, picture=old.picture, resized=old.resized)
-    if old is not None and old.has_the_units_of(rule):
+    if old is not None and old.has_the_units_of(rule, images):
         rule = dataclasses.replace(rule, offset=old.offset, scale=old.scale)
     low, high = rule.input_range or (0, 1)
     if old is not None and old.input_range == (0, 1) and (low < -0.3 or high > 1.3):

@@ -90,10 +90,13 @@ class Samples:
         return replace(self, rows=self.rows[positions])
 
 
-def held_out(strata: Array, firsts: Array | None, share: float, seed: int) -> Array:
+def held_out(
+    strata: Array, firsts: Array | None, share: float, seed: int, prints: Array | None = None
+) -> Array:
     """Which samples to validate on: the `share` of each stratum, and never the whole of one.
 
-    `firsts` gives each sample's first copy, whose side it takes.
+    `firsts` gives each sample's first copy, whose side it takes. With fingerprints, the draw goes
+    by those and not by places, so that nearly all samples keep their side when the set grows.
     """
     distinct = np.arange(len(strata))
     if firsts is not None:
@@ -101,7 +104,12 @@ def held_out(strata: Array, firsts: Array | None, share: float, seed: int) -> Ar
     groups = strata[distinct]
     counts = np.bincount(groups)
     quota = np.minimum(np.maximum(np.rint(share * counts), 1), counts - 1)
-    shuffled = np.random.default_rng([seed, 0]).permutation(len(groups))
+    rng = np.random.default_rng([seed, 0])
+    if prints is None:
+        shuffled = rng.permutation(len(groups))
+    else:
+        salt, factor = rng.integers(2**64, size=2, dtype=np.uint64) | np.uint64(1)
+        shuffled = np.argsort((prints[distinct] ^ salt) * factor)
     keys = groups[shuffled].astype(np.min_scalar_type(len(counts)))  # narrow keys sort fast
     order = distinct[shuffled[np.argsort(keys, kind="stable")]]
     held = np.zeros(len(strata), bool)

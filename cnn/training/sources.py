@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from cnn.core.arrays import Array
 from cnn.data import rows as blockwise
-from cnn.data.copies import find_copies, fingerprints
+from cnn.data.copies import fingerprints
 from cnn.tasks import Survey
 
 
@@ -37,8 +37,12 @@ class Block(NamedTuple):
 
     def hashes(self) -> Array:
         """One for each sample's inputs."""
-        parts = [fingerprints(x) * np.uint64(2 * i + 1) for i, x in enumerate(self.inputs)]
-        return np.asarray(np.sum(parts, axis=0))
+        return joint_fingerprints(self.inputs)
+
+
+def joint_fingerprints(inputs: tuple[Any, ...]) -> Array:
+    parts = [fingerprints(x) * np.uint64(2 * i + 1) for i, x in enumerate(inputs)]
+    return np.asarray(np.sum(parts, axis=0))
 
 
 class Source(ABC):
@@ -62,12 +66,16 @@ class Source(ABC):
     def survey(self) -> Survey: ...
 
     @abstractmethod
-    def copies(self, groups: Array | None) -> Array:
-        """For each row, the first one that has the same inputs or is linked to it by `groups`."""
+    def fingerprints(self) -> Array:
+        """A number for each row, which is the same for equal inputs."""
 
     @abstractmethod
     def identity(self, labels: Array | None) -> list[Any]:
         """Arrays that are the same in a resumed run. `labels` are ours, encoded."""
+
+    def is_steady(self) -> bool:
+        """Whether a row has the same inputs each time that it is read."""
+        return True
 
     def will_be_split(self) -> None:  # noqa: B027
         """From now on, a row must be the same sample in every pass."""
@@ -109,10 +117,8 @@ class Arrays(Source):
             survey.add(block)
         return survey
 
-    def copies(self, groups: Array | None) -> Array:
-        if len(self.specimens) == 1:
-            return find_copies(self.specimens[0], groups)
-        return find_copies(np.column_stack([*map(fingerprints, self.specimens)]), groups)
+    def fingerprints(self) -> Array:
+        return joint_fingerprints(self.specimens)
 
     def identity(self, labels: Array | None) -> list[Any]:
         return [*self.specimens, self.targets if labels is None else labels]

@@ -325,3 +325,34 @@ def test_a_spreadsheets_error_is_no_class(tmp_path, first):
 def test_a_workbook_is_to_be_saved_as_csv(tmp_path):
     with pytest.raises(ValueError, match=r"labels.xlsx .* CSV"):
         load(tmp_path, "PK", name="labels.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("title", "cells"),
+    [("Train/Test", ["Train", "Test"]), ("fold", ["training", "test"]), ("split", ["", "test"]),
+     ("is_training_image", [1, 0])],
+)  # fmt: skip
+def test_a_column_of_splits_is_known_under_any_title(tmp_path, title, cells):
+    data = load(tmp_path, table(["file", title, "label"], files(), np.repeat(cells, 12), KINDS))
+    assert_holds(data, data.train, X[:12], KINDS[:12])
+    assert_holds(data, data.test, X[12:], KINDS[12:])
+
+
+def test_numbered_splits_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="'0' is none of train, val and test"):
+        load(tmp_path, table(["file", "split", "label"], files(), np.arange(24) // 8, KINDS))
+
+
+def test_lists_as_pandas_writes_them_are_labels(tmp_path):
+    tags = ["cat", "dog's toy", "red car"]
+    cells = [[tag for tag, on in zip(tags, row, strict=True) if on] for row in FLAGS]
+    data = load(tmp_path, table(["file", "seen"], files(), cells, separator=";"))
+    assert (data.task, data.classes) == ("multilabel", tags)
+    np.testing.assert_array_equal(data.train.labels, FLAGS)
+
+
+@pytest.mark.parametrize("form", ["{} kg", "${}.50", "{}%", "{}cm"])
+def test_amounts_with_units_are_not_taken_for_classes(tmp_path, form):
+    text = table(["file", "size"], files(), [form.format(n // 2) for n in range(24)])
+    with pytest.raises(ValueError, match="without units"):
+        load(tmp_path, text)

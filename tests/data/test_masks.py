@@ -233,3 +233,14 @@ def test_a_class_may_be_painted_translucent(tmp_path):
     colours = np.uint8([(0, 0, 0, 0), (0, 128, 0, 100), (200, 0, 30, 255)])
     write_pairs(tmp_path, lambda indices: Image.fromarray(colours[indices]))
     np.testing.assert_array_equal(load_dataset(tmp_path).train.labels, INDICES)
+
+
+def test_a_tiled_picture_in_two_splits_is_named_but_a_plain_tile_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(mask_folders, "TILE_SIDE", 8)
+    for split, indices in ("train", (0, 1, 2)), ("test", (2, 3)):
+        for index in indices:
+            image = np.pad(X[index], ((10, 0), (0, index)))
+            write_image(tmp_path / split / "images" / f"{index}.png", image)
+            write_image(tmp_path / split / "masks" / f"{index}.png", image % 2)
+    [note] = load_dataset(tmp_path).copy_notes()
+    assert note.startswith("1 of the test") and "test/images/2.png = train/images/2.png" in note

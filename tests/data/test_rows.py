@@ -7,7 +7,7 @@ import pytest
 from support.datafiles import samples, write_image
 
 from cnn.data import load_dataset, progress, rows
-from cnn.data.copies import find_copies
+from cnn.data.copies import find_copies, fingerprints
 from cnn.data.rows import DataChangedError, guarded
 
 X, Y = samples(40, (9, 11, 3))
@@ -81,16 +81,16 @@ def test_a_large_folder_goes_to_disk(tmp_path, monkeypatch):
 def test_copies_are_found_and_nothing_else(dtype):
     order = np.random.default_rng(0).integers(0, 40, 120)
     expected = [order.tolist().index(row) for row in order]
-    assert find_copies(X.astype(dtype)[order]).tolist() == expected
+    assert find_copies(fingerprints(X.astype(dtype)[order])).tolist() == expected
     # Sparse images that differ only in a value's top bit are the hardest for a sum to tell apart.
     dots = (np.eye(64) * (128 if dtype == np.uint8 else -1)).astype(dtype)
     pairs = np.array([dots[i] + dots[j] for i in range(64) for j in range(i)])
     for images in (dots, pairs, np.where(pairs == 0, 1, pairs).astype(dtype)):
-        assert find_copies(images).tolist() == list(range(len(images)))
+        assert find_copies(fingerprints(images)).tolist() == list(range(len(images)))
 
 
 def test_groups_and_copies_join():
-    firsts = find_copies(X[[0, 1, 1, 2, 3, 4]], np.array([7, 7, 8, 8, 9, 9]))
+    firsts = find_copies(fingerprints(X[[0, 1, 1, 2, 3, 4]]), np.array([7, 7, 8, 8, 9, 9]))
     assert firsts.tolist() == [0, 0, 0, 0, 4, 4]
 
 

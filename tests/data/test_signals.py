@@ -110,3 +110,37 @@ def test_row_numbers_before_the_labels_are_left_out(tmp_path):
 def test_whole_numbers_after_fractions_are_the_labels(tmp_path):
     data = load_table(tmp_path, [], ROWS, [10, 20, 50] * 4, task="classification")
     assert data.classes == [10, 20, 50]
+
+
+@pytest.mark.parametrize("label_last", [False, True])
+@pytest.mark.parametrize("index", [np.arange(12), np.arange(1, 13), np.arange(12) * 7 % 50])
+def test_an_index_without_a_header_is_no_part_of_the_signal(tmp_path, index, label_last):
+    table = np.column_stack([index, ROWS, LABELS] if label_last else [index, LABELS, ROWS])
+    np.savetxt(path := tmp_path / "rows.csv", table, delimiter=",")
+    data = load_dataset(path, signals=True)
+    np.testing.assert_array_equal(data.train.images, ROWS[:, None])
+    assert data.classes == [-1, 1]
+
+
+def save_titled(path, titles, table):
+    np.savetxt(path, table, delimiter=",", header=",".join(titles), comments="")
+    return path
+
+
+def test_the_first_of_a_numbered_run_is_not_taken_for_the_target(tmp_path):
+    path = save_titled(tmp_path / "rows.csv", [f"t{i}" for i in range(30)], ROWS)
+    with pytest.raises(ValueError, match="has no labels"):
+        load_dataset(path, signals=True)
+    assert load_dataset(path, signals=True, target="t0").task == "regression"
+
+
+def test_runs_of_columns_are_read_in_the_order_of_the_training_table(tmp_path):
+    titles = np.array([*(f"{axis}{i}" for axis in ("gy", "ax") for i in range(15)), "label"])
+    table, order = np.column_stack([ROWS, LABELS]), np.roll(np.arange(31), 16)
+    save_titled(tmp_path / "train.csv", titles, table)
+    test = save_titled(tmp_path / "test.csv", titles[order], table[:, order])
+    data = load_dataset(tmp_path, signals=True)
+    rule = type(data.rule).from_config(data.rule.to_config())
+    for split in data.train, data.test, load_dataset(test, rule=rule).train:
+        np.testing.assert_array_equal(split.images, ROWS[:, None])
+    np.testing.assert_array_equal(seen(rule, test), seen(rule, ROWS))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import cnn
 from cnn.data import rows as module
 from cnn.training.batches import Batches
+from cnn.training.problem import Problem
 from cnn.training.recipe import Recipe
 from cnn.training.samples import Given, Samples, held_out
 from cnn.training.sources import Arrays, fingerprint
@@ -79,3 +80,26 @@ def test_the_fingerprint_sees_any_change_and_no_stride(monkeypatch):
         variants[-1].flat[place] += 1
     assert len({fingerprint(variant) for variant in variants}) == len(variants)
     assert fingerprint(np.asfortranarray(images)) == fingerprint(images)
+
+
+def test_samples_keep_their_side_when_a_set_grows():
+    images = np.random.default_rng(0).integers(0, 256, (1020, 1, 2, 2), np.uint8)
+
+    def held(start, seed=0):
+        model = cnn.Sequential(cnn.Flatten(), cnn.Linear(4, 2))
+        labels = np.arange(start, 1020) % 2
+        problem = Problem(model, None, images[start:], labels, validation=0.2, seed=seed)
+        return set(problem.validation.rows + start)
+
+    assert len(held(0) & held(20)) >= 190
+    assert len(held(0) & held(0, seed=1)) < 70
+
+
+def test_a_data_set_that_changes_at_random_is_always_split_alike():
+    class Noisy(list):
+        def __getitem__(self, index):
+            return rng.random(4, np.float32), index % 2
+
+    rng, model = np.random.default_rng(0), cnn.Sequential(cnn.Linear(4, 2))
+    first, second = (Problem(model, None, Noisy(range(50)), validation=0.2) for _ in range(2))
+    np.testing.assert_array_equal(first.validation.rows, second.validation.rows)

@@ -8,7 +8,7 @@ from support.training import discs, fitted, pixel_model
 
 import cnn
 from cnn.app.cli import main
-from cnn.data import rows
+from cnn.data import Split, rows
 from cnn.tasks.base import places, sigmoid
 
 RNG = np.random.default_rng(0)
@@ -359,3 +359,42 @@ def test_one_output_answers_with_integers_after_targets_that_are_floats():
     targets = (X[:, :1] > 0).astype(np.float32)
     model = fitted(linear(1), X, targets, loss=cnn.BCEWithLogitsLoss()).model
     assert model.predict(X).dtype == np.int64
+
+
+def refitted(model, data):
+    """It learns nothing more, so its answers show whether their meaning has changed."""
+    cnn.Trainer(model, cnn.SGD(lr=1e-20)).fit(data, progress=False)
+    return model
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_a_second_fit_finds_its_columns_by_name(task):
+    model, flags = linear(2), np.float32(X[:, :2] > 0)
+    cnn.Trainer(model, cnn.Adam(0.1)).fit(
+        Split(X, flags, classes=["a", "b"], task=task), epochs=20, progress=False
+    )
+    swapped = Split(X, flags[:, ::-1], classes=["b", "a"], task=task)
+    before = cnn.Trainer(model, cnn.Adam()).evaluate(swapped).loss
+    assert refitted(model, swapped).classes == ["a", "b"]
+    assert cnn.Trainer(model, cnn.Adam()).evaluate(swapped).loss == pytest.approx(before)
+
+
+def test_a_second_fit_may_lack_a_class():
+    model, labels = linear(3), X.argmax(axis=1)
+    fitted(model, X, labels, classes=["a", "b", "c"], epochs=30)
+    some = Split(X[labels > 0], labels[labels > 0] - 1, classes=["b", "c"])
+    history = cnn.Trainer(model, cnn.SGD(lr=1e-20)).fit(some, progress=False)
+    assert model.classes == ["a", "b", "c"] and history.accuracy[0] > 0.8
+
+
+def test_an_outlier_in_a_second_set_leaves_the_scale_alone():
+    model, first = pixel_model(2), np.float32(IMAGES) + 1000
+    second = first.copy()
+    second[0, 0, 0, 0] = 9000
+    answers = [
+        refitted(model, Split(x, MASKS, rule=cnn.InputRule.of(x).conditioned())).predict_proba(
+            first
+        )
+        for x in (first, second)
+    ]
+    np.testing.assert_allclose(*answers, atol=1e-6)
