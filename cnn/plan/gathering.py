@@ -46,6 +46,7 @@ def gather(
             kinds[started[vectors]] = kernels.ADDING_RUN if view.fill == 0 else kernels.BLENDING_RUN
             started[vectors] = True
             taken[kinds == kernels.PLAIN_RUN] = 0
+            kinds[taken.max(axis=1) >= lanes] += kernels.APART
             for first, count in _runs(
                 np.diff(places[vectors]) == lanes, starts, np.column_stack([kinds, taken])
             ):
@@ -74,8 +75,16 @@ def _loads(offsets: Array, last_start: float) -> Iterator[tuple[Array, Array, Ar
     """Rounds of one load for each vector that still lacks a value.
 
     A round is the vectors, where their loads start, and the loaded lane that each lane takes.
+    Vectors that would need many rounds come first, and have a load for each lane.
     """
     lanes, lacking = offsets.shape[1], offsets > NOWHERE
+    starts = offsets.min(axis=1, where=lacking, initial=np.inf)
+    places = np.where(lacking, offsets - starts[:, None], -1)
+    rounds = np.count_nonzero(np.diff(np.sort(places // lanes), prepend=-1), axis=1)
+    apart = (rounds > max(lanes // 3, 1)) & (places.max(axis=1) < 2**31)
+    if apart.any():
+        lacking[apart] = False
+        yield np.flatnonzero(apart), starts[apart], places[apart]
     while len(vectors := np.flatnonzero(lacking.any(axis=1))):
         left = np.where(lacking[vectors], offsets[vectors], np.inf)
         starts = np.minimum(left.min(axis=1), last_start)

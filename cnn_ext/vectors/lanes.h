@@ -22,6 +22,19 @@ PRIMITIVE vec permute_halves(vec value, mask from) {
 #endif
 }
 
+/* Lane i of the result is source[from[i]]. A gather instruction would be slower on most CPUs. */
+PRIMITIVE vec load_each(const real *source, const ptrdiff_t *from) {
+#define FOUR(i) source[from[i]], source[from[i + 1]], source[from[i + 2]], source[from[i + 3]]
+#if CNN_VECTOR_BYTES == 64
+    return (vec){FOUR(0), FOUR(4), FOUR(8), FOUR(12)};
+#elif CNN_VECTOR_BYTES == 32 && !defined(CNN_FLOAT64)
+    return (vec){FOUR(0), FOUR(4)};
+#else
+    return (vec){FOUR(0)};
+#endif
+#undef FOUR
+}
+
 PRIMITIVE mask to_whole_numbers(vec value) { return __builtin_convertvector(value, mask); }
 
 /* Bit i says whether any bit of lane i is set. */

@@ -11,6 +11,7 @@ from cnn_ext.vectors.simd cimport (
 
 cdef extern from "cnn_ext/vectors/lanes.h" nogil:
     vec vmin(vec a, vec b)
+    vec load_each(const real* source, const Py_ssize_t* places)
     vec permute(vec value, mask lanes)
     vec permute_halves(vec value, mask lanes)
     vec load_halves(const real* low, const real* high)
