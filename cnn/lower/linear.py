@@ -17,9 +17,11 @@ def _reads_image(plan: Plan, x: Value, outputs: int) -> bool:
 
 
 def _repays_packing(plan: Plan, weight: Parameter) -> bool:
-    """Weights that stay put do, with many samples or where bfloat16 halves what comes from afar."""
+    """Many samples do. For weights that stay put, so does halving them in bfloat16."""
+    if plan.training:
+        return min(plan.batch, weight.shape[0]) >= 128 and plan.batch * weight.size >= 2**24
     halved = plan.bfloat16 and 4 * weight.size > CACHED_BYTES
-    return not plan.training and weight.shape[0] >= 32 and (plan.batch >= 64 or halved)
+    return weight.shape[0] >= 32 and (plan.batch >= 64 or halved)
 
 
 def linear(plan: Plan, node: Node, x: Value, residual: Value | None = None) -> Value:

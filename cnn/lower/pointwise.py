@@ -12,7 +12,7 @@ from cnn.plan.builder import Plan, Value
 
 Rule = Callable[[Value], Value]
 NO_ACTIVATION = -1, 0, 0
-ONE_SLOPE = ("relu", "hardtanh", "hardsigmoid")  # those that slopes.pyx has loops for
+TWO_SLOPES = ("relu", "leaky_relu", "hardtanh", "hardsigmoid")  # as in slopes.pyx
 
 
 def activation_of(plan: Plan, node: Node) -> tuple[int, float, float]:
@@ -25,7 +25,7 @@ def lower_unary(plan: Plan, node: Node, x: Value, *, remakable: bool = False) ->
     if node.op == "pow":
         return _power(plan, x, node.arguments["exponent"])
     function, *arguments = activation_of(plan, node)
-    if node.op in ONE_SLOPE and x.needs_gradient and not plan.padded:
+    if node.op in TWO_SLOPES and x.needs_gradient and not plan.padded:
         return _keeping_bits(plan, x, function, *arguments)
     make = partial(plan.pointwise, node.op, x, arguments=arguments)
     y = plan.remakable(make) if remakable else make()
@@ -36,11 +36,11 @@ def lower_unary(plan: Plan, node: Node, x: Value, *, remakable: bool = False) ->
 
 def _keeping_bits(plan: Plan, x: Value, function: int, p: float, q: float) -> Value:
     runs = math.ceil(x.size / (plan.lanes * plan.kernels.SLOPE_RUN))
-    flat = plan.value((runs * plan.lanes,))
+    sides = plan.value((runs * plan.lanes,))
 
     def through(source: Value, backward: bool) -> Value:
         target = plan.value(x.shape)
-        plan.add(plan.kernels.Slopes(source, flat, target, function, p, q, backward))
+        plan.add(plan.kernels.Slopes(source, sides, target, function, p, q, backward))
         return target
 
     return with_gradients(plan, through(x, False), (x, partial(through, backward=True)))

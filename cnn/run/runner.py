@@ -33,15 +33,7 @@ class Outline:
 
     graph: Graph
     largest_batch: int
-    last_view: tuple[Hashable, View] = None, View()  # with the layout that it was chosen for
     bytes = 0
-
-    def view_for(self, x: Array) -> View:
-        layout, (seen, view) = (len(x), x.strides, x.itemsize), self.last_view
-        if layout != seen:
-            view = view_for(self.graph, x)
-            self.last_view = layout, view
-        return view
 
 
 @dataclass
@@ -56,13 +48,22 @@ class Sessions:
 
 
 @dataclass
-class Pending:
-    """A forward pass that waits for its backward pass. An empty batch has no session."""
+class Route:
+    """How batches of one `layout` are trained on. An empty batch has no session."""
 
-    session: Training | None
+    layout: list[Any]
     graph: Graph
-    batch: int
+    session: Training | None
     view: View
+    input_shapes: list[Shape]
+    output_shapes: list[Shape]
+
+
+@dataclass
+class Pending:
+    """A forward pass that waits for its backward pass."""
+
+    route: Route
     follows_another: bool  # that one had no backward pass, and now cannot have one
     answered: bool = False
 
@@ -114,7 +115,7 @@ class Runner:
         results = [empty_beside(batches[0], check_size((count, *y.shape))) for y in graph.outputs]
         if not count:
             return _packed(results, graph.several)
-        view = traced.view_for(batches[0])
+        view = view_for(graph, batches[0])
         x, *others = inputs = [view.of(batch) for batch in batches]
         # Capacities go up in powers of four, so that any mix of batch sizes needs few plans.
         capacity = min(4 ** (((count - 1).bit_length() + 1) // 2), traced.largest_batch)
@@ -150,24 +151,34 @@ class Runner:
         return Sessions()
 
     def forward(self, layer: Traceable, inputs: tuple[Any, ...]) -> Any:
-        batches = as_batches(inputs)
+        batches, last = as_batches(inputs), self._pending
+        layout = [clock.structure, *[(x.shape, x.strides, x.itemsize) for x in batches]]
+        follows_another, self._pending = last is not None and not last.answered, None
+        route = last.route if last and last.route.layout == layout else None
+        del last  # its plan may have to make room for another
+        route = route or self._route(layer, batches, layout)
+        if route.session:
+            found = route.session.forward([*map(route.view.of, batches)])
+            results = [*map(route.view.restore, found, route.output_shapes)]
+        else:
+            results = [np.empty(shape, FLOAT32) for shape in route.output_shapes]
+        self._pending = Pending(route, follows_another)
+        return _packed(results, route.graph.several)
+
+    def _route(self, layer: Traceable, batches: list[Array], layout: list[Any]) -> Route:
         traced, count = self.traced(layer, [x.shape[1:] for x in batches], True), len(batches[0])
-        graph = traced.graph
-        shapes = [(count, *y.shape) for y in graph.outputs]
-        follows_another = self._pending is not None and not self._pending.answered
-        self._pending, session, view = None, None, View()
+        graph, session, view = traced.graph, None, View()
         if count:
-            view = traced.view_for(batches[0])
-            x, *_ = viewed = [view.of(batch) for batch in batches]
+            view = view_for(graph, batches[0])
+            x = view.of(batches[0])
             session = self._training.get(
                 (view.key, *(batch.shape for batch in batches)),
                 lambda: Training(view.graph(graph, x), len(x), planar=view.planar),
             )
-            results = list(map(view.restore, session.forward(viewed), shapes))
-        else:
-            results = [np.empty(shape, FLOAT32) for shape in shapes]
-        self._pending = Pending(session, graph, count, view, follows_another)
-        return _packed(results, graph.several)
+        inputs, outputs = (
+            [(count, *n.shape) for n in ends] for ends in (graph.inputs, graph.outputs)
+        )
+        return Route(layout, graph, session, view, inputs, outputs)
 
     def backward(self, layer: Traceable, given: Any) -> Any:
         if (pending := self._pending) is None:
@@ -179,30 +190,29 @@ class Runner:
                 "pass: call backward after each forward or, to use a layer twice, do so in a "
                 "cnn.Module"
             )
-        graph, view = pending.graph, pending.view
-        gradients = _gradients(given, graph, pending.batch)
-        shapes = [(pending.batch, *x.shape) for x in graph.inputs]
-        if pending.session is None:
-            results = [np.empty(shape, FLOAT32) for shape in shapes]
+        route = pending.route
+        gradients, session = _gradients(given, route), route.session
+        if session:
+            found = session.backward([*map(route.view.of, gradients)])
+            results = [*map(route.view.restore, found, route.input_shapes)]
         else:
-            found = pending.session.backward([view.of(dy) for dy in gradients])
-            results = list(map(view.restore, found, shapes))
+            results = [np.empty(shape, FLOAT32) for shape in route.input_shapes]
         for parameter in layer._trainable().values():
-            if pending.session is None:
+            if session is None:
                 parameter.last_gradient = np.zeros(parameter.shape, FLOAT32)
-            elif parameter not in pending.session.learned:
+            elif parameter not in session.learned:
                 parameter.last_gradient = None
         pending.answered = True
         return _packed(results, len(results) > 1)
 
 
-def _gradients(given: Any, graph: Graph, batch: int) -> list[Array]:
+def _gradients(given: Any, route: Route) -> list[Array]:
     """The checked dy of each output. Among several, None stands for zeros."""
+    graph = route.graph
     if graph.several and not (isinstance(given, list | tuple) and len(given) == len(graph.outputs)):
         raise ValueError(f"forward returned {len(graph.outputs)} outputs: give a tuple of their dy")
     gradients = []
-    for values, node in zip(given if graph.several else [given], graph.outputs, strict=True):
-        shape = (batch, *node.shape)
+    for values, shape in zip(given if graph.several else [given], route.output_shapes, strict=True):
         dy = (
             np.zeros(shape, FLOAT32) if values is None and graph.several else as_batch(values, "dy")
         )

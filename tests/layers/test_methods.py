@@ -376,3 +376,11 @@ def test_the_last_group_of_a_single_row_is_paired_whole(kernel_set):
     layer, x, dy = in_small_integers(*make_case(layer, (1, 96, 1, 9)))
     with forcing("direct, bfloat16"):
         assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy), 3e-5, floor=10)
+
+
+@pytest.mark.kernels
+def test_a_wide_linear_layer_on_a_large_batch_is_packed(kernel_set):
+    layer, x, dy = make_case(cnn.Linear(515, 259), (131, 515))
+    assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
+    rows = cnn.profile(layer, x, np.zeros(131, int), seconds=0).rows
+    assert any("dweight (direct" in row.operation for row in rows)

@@ -130,8 +130,10 @@ def test_a_group_norm_sums_large_samples_in_bands(kernel_set, batch, channels, g
 @pytest.mark.kernels
 @pytest.mark.parametrize("how", [("as shipped", 1), ("shared out", 3)], ids=str)
 @pytest.mark.parametrize("shape", [(3, 17), (1, 480), (2, 481), (3, 7, 19, 23)], ids=str)
-@pytest.mark.parametrize("make", [cnn.ReLU, cnn.ReLU6, cnn.Hardtanh, cnn.Hardsigmoid])
-def test_an_activation_with_one_slope_needs_neither_x_nor_y_later(kernel_set, make, shape, how):
+@pytest.mark.parametrize(
+    "make", [cnn.ReLU, cnn.ReLU6, cnn.LeakyReLU, cnn.Hardtanh, cnn.Hardsigmoid]
+)
+def test_an_activation_with_two_slopes_needs_neither_x_nor_y_later(kernel_set, make, shape, how):
     layer, x, dy = make_case(make(), shape)
     x *= 4
     expected = reference.passes(layer, x, dy)
