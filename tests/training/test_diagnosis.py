@@ -20,7 +20,7 @@ def mlp(width):
 
 def test_dead_relus_leave_the_loss_at_ln_classes(capsys):
     (problem,) = problems(small_model(), cnn.Adam(lr=1.0), *digits(1500), progress=True)
-    assert "stuck at 2.3" in problem and "ln 10" in problem and "0.1" in problem
+    assert "stuck at 2." in problem and "ln 10 = 2.30" in problem and "rate of 0.1," in problem
     assert f"warning: {problem}" in capsys.readouterr().err
 
 
@@ -38,9 +38,11 @@ def test_a_rising_loss():
 
 
 def test_a_spike_that_the_model_never_recovers_from():
-    optimizer, schedule = cnn.SGD(lr=1.5, momentum=0.9), cnn.Cosine()
-    (problem,) = problems(mlp(64), optimizer, *digits(3000), epochs=1, schedule=schedule)
-    assert "never recovered" in problem and "Lower the learning rate to 0.15" in problem
+    """One step is huge and the rest tiny. Many large ones would end differently on each CPU."""
+    model = cnn.Sequential(cnn.Flatten(), cnn.Linear(784, 10), seed=0)
+    options = {"epochs": 40, "batch_size": 1200, "schedule": cnn.Step(step_size=1, gamma=1e-4)}
+    (problem,) = problems(model, cnn.SGD(lr=15), *digits(1500), **options)
+    assert "never recovered" in problem and "Lower the learning rate to 1.5" in problem
 
 
 def test_a_tiny_rate_is_told_to_rise():
