@@ -23,6 +23,7 @@ def lowerings() -> dict[str, Callable[..., Value]]:
 def lower(graph: Graph, plan: Plan, inputs: Sequence[Value]) -> list[Value]:
     """Adds the forward operations, and the rules for the backward ones. Returns the outputs."""
     values = dict(zip(graph.inputs, inputs, strict=True))
+    plan.weight_bytes = plan.dtype.itemsize * sum(p.size for p in set(graph.parameters()))
     for node in graph.nodes[len(inputs) :]:
         plan.name = node.label
         values[node] = lowerings()[node.op](plan, node, *(values[x] for x in node.inputs))

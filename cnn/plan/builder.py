@@ -47,6 +47,7 @@ class Plan:
         self.bfloat16 = False  # for the operands of products, and for what a batch norm keeps
         self.padded = True  # whether channels are padded to whole vectors
         self.planar = False  # whether a sample is (1, channels, pixels), for a lone norm
+        self.weight_bytes = 0  # of the whole network
         self.name = ""  # of the layer being added, for the profile
         self.learned: dict[Parameter, None] = {}  # those that get a gradient
         self.changed: list[Parameter] = []  # those that running the plan writes

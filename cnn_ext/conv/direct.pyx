@@ -76,8 +76,8 @@ cdef class Correlate(Filter):
         cdef Index group, channel, size = packed_size(self.depth, self.outputs)
         p.a_rows, p.rows = &self.pixels[0], block.pixels
         p.far = self.target.size > NEAR_REALS
-        p.far_b = (self.weights.size > max(<Index>NEAR_REALS, block.upcoming.size)
-                   and not self.weights.on_demand)
+        p.far_b = ((block.first or self.weights.size > NEAR_REALS)
+                   and self.weights.size > block.upcoming.size and not self.weights.on_demand)
         for group in range(self.groups):
             channel = group * self.outputs + columns.start
             p.c, p.columns = block.target + channel, min(p.columns, self.target.pitch - channel)

@@ -208,6 +208,7 @@ cdef class Filter(Sweep):
         self.weights, self.epilogue = weights, epilogue
         self.tensors += epilogue.tensors
         self.max_parts = max(self.down.count >> self.pooled, ceil_div(self.outputs, PANEL))
+        self.cost += 3.0 * weights.size / LINE  # for a few pixels, reading them is most of the work
         if weights.size > BLOCK_REALS:
             self.grain = ceil_div(48, down.count * across.count)
         if weights.on_demand:

@@ -98,7 +98,7 @@ cdef class WinogradCorrelate(Tiled):
             while some.stop < columns.stop:
                 some = self.weights.next_columns(some, columns)
                 for band in range(self.weights.bands):
-                    self.add_band(job, band, tiles, some, some.start == columns.start)
+                    self.add_band(job, band, tiles, some, some.start == columns.start, block == 0)
                 if self.flat:
                     restore_tiles(self, 4, 6, True, job, tiles, some, products - some.start)
                 elif self.patch == 4:
@@ -106,8 +106,8 @@ cdef class WinogradCorrelate(Tiled):
                 else:
                     restore_tiles(self, 4, 6, False, job, tiles, some, products - some.start)
 
-    cdef void add_band(self, const Job* job, Index band, Span tiles, Span columns,
-                       bint transform) noexcept nogil:
+    cdef void add_band(self, const Job* job, Index band, Span tiles, Span columns, bint transform,
+                       bint first_block) noexcept nogil:
         """Some in channels of one piece. Unless `transform`, their patches are there already."""
         cdef real* products = at(self.scratch, job)
         cdef Planes patches = Planes(products + self.patches_start + band * self.band_step,
@@ -129,7 +129,7 @@ cdef class WinogradCorrelate(Tiled):
         p.rows, p.columns = tiles.stop - tiles.start, columns.stop - columns.start
         p.depth = min(self.inputs, self.source.channels - first) >> self.bfloat16
         p.in_runs = p.depth % RUN_STEPS == 0
-        p.far_b = self.weights.size > NEAR_WEIGHTS and not self.weights.on_demand
+        p.far_b = (first_block or self.weights.size > NEAR_WEIGHTS) and not self.weights.on_demand
         for point in range(self.points):
             p.a, p.c = patches.data + point * patches.plane, products + point * self.target_plane
             if point == used[0]:

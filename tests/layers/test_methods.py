@@ -384,3 +384,15 @@ def test_a_wide_linear_layer_on_a_large_batch_is_packed(kernel_set):
     assert_all_close(passes(layer, x, dy), reference.passes(layer, x, dy))
     rows = cnn.profile(layer, x, np.zeros(131, int), seconds=0).rows
     assert any("dweight (direct" in row.operation for row in rows)
+
+
+def test_a_layer_of_a_large_network_keeps_its_packed_weights_few():
+    """They come from main memory for each image, which here costs more than Winograd saves."""
+    conv, x = cnn.Conv2d(96, 64, 3, padding=1), np.zeros((1, 96, 8, 8), np.float32)
+
+    def method(outputs):
+        model = cnn.Sequential(conv, cnn.Flatten(), cnn.Linear(4096, outputs))
+        return next(r.operation for r in cnn.profile(model, x, seconds=0).rows if "Conv" in r[0])
+
+    assert "Winograd 6×6" in method(1)
+    assert "Winograd 6×6" not in method(1024)

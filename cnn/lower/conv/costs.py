@@ -42,6 +42,7 @@ CYCLES: Work = {
     "unpooled vector": 4.0,
 }
 CACHED_BYTES = 2**20  # of one layer's weights; more come from the level-3 cache or main memory
+LEVEL_3_BYTES = 2**23  # of a network's, which Winograd's transform makes up to four times as many
 
 
 def cycles(work: Work) -> float:
@@ -71,8 +72,9 @@ def _product(cpu: Cpu, rows: float, depth: float, columns: int, bfloat16: bool =
 def _weights(p: Pass, cpu: Cpu, vectors: float, stored: float = 0, reads: float = 1) -> Work:
     """A batch reads them and, in training, packs or sums them too. Fewer may be `stored`."""
     stored = stored or vectors
-    far = reads * stored * (stored * cpu.lanes * 4 > CACHED_BYTES)
-    count = p.source.count
+    if stored * cpu.lanes * 4 <= CACHED_BYTES:  # then only the other layers can push them out
+        reads = cpu.network_bytes > LEVEL_3_BYTES
+    far, count = reads * stored * (1 if p.training else cpu.far_price), p.source.count
     return {"packed weight": vectors * p.training / count, "weight from afar": far / count}
 
 

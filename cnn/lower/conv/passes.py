@@ -10,6 +10,7 @@ from cnn.core.parameter import Parameter
 from cnn.lower.conv.geometry import Axis, Walk
 from cnn.lower.pool import Halving
 from cnn.plan.builder import Plan, Value
+from cnn_ext import engine
 
 Direction = Literal["y", "dx", "dweight"]
 
@@ -21,11 +22,15 @@ class Cpu(NamedTuple):
     panel: int  # the columns of a register tile
     block_tiles: int  # Winograd's weights are read once for so many
     bfloat16: str  # "faster", "native", "emulated" or "missing"
+    far_price: int  # a factor for weights from afar: main memory is no quicker for a wider core
+    network_bytes: int  # of all the weights that share its cache
 
     @classmethod
     def of(cls, plan: Plan) -> "Cpu":
         k = plan.kernels
-        return cls(plan.lanes, k.panel_columns, k.BLOCK_TILES, k.bfloat16_support())
+        far = 3 if plan.lanes == 16 and not engine.splits_avx512 else 1
+        support = k.bfloat16_support()
+        return cls(plan.lanes, k.panel_columns, k.BLOCK_TILES, support, far, plan.weight_bytes)
 
 
 @dataclass
