@@ -98,8 +98,9 @@ def families(options: Namespace) -> Iterator[Table]:
     titles = {"train": "training step", "infer": "inference"}
     for task in options.tasks:
         names = lineup(options, FAMILY_PEERS[task])
-        with Arena(options.threads, options.rounds) as arena:
-            for name in chosen(options, networks):
+        for name in chosen(options, networks):
+            # Fresh processes: each keeps the most memory that it ever took.
+            with Arena(options.threads, options.rounds) as arena:
                 for batch in options.batches:
                     times = arena.compare(Case(task, networks[name], batch), names)
                     shape = by((batch, *networks[name].input_shape))
