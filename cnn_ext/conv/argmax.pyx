@@ -15,10 +15,11 @@ from cnn_ext.conv.patches cimport PatchSweep, Picks, add_picks, padded_to_rounds
 from cnn_ext.conv.sweep cimport Block, GradientSweep
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
 from cnn_ext.vectors.copying cimport copy_rows, grid, move, roomy_grid
-from cnn_ext.vectors.maths cimport load_halves, permute, to_whole_numbers
+from cnn_ext.vectors.maths cimport load_halves, only_first_or, permute, to_whole_numbers
 from cnn_ext.vectors.simd cimport (
-    LANES, at, equal, if_any_winner, less, load, load_bits, mask, only_first, real, real_bits,
-    splat, store, store_bits, sum_lanes, sums_at, vec, vectors_in, vfma_into, whole_vectors,
+    LANES, at, equal, if_any_winner, interleave, less, load, load_bits, mask, only_first, real,
+    real_bits, splat, store, store_bits, sum_lanes, sums_at, vec, vectors_in, vfma_into,
+    whole_vectors,
 )
 from cnn_ext.vectors.sums cimport sum_strided
 
@@ -55,7 +56,7 @@ cdef class ArgmaxWeightGradient(PatchSweep):
         cdef Index pitch = self.target.pitch, run, start, o, k
         cdef vec winner
         cdef Picks p
-        p.source = block.window
+        p.source = self.patches_of(job, block)
         for run in range(ceil_div(block.pixels // 4, PICKED_WINDOWS)):
             start = run * PICKED_WINDOWS
             p.count = min(block.pixels // 4 - start, <Index>PICKED_WINDOWS)
@@ -71,7 +72,7 @@ cdef class ArgmaxWeightGradient(PatchSweep):
 
     cdef void spread_nan(self, const Job* job, Span outputs) noexcept nogil:
         """A skipped product with an x that is not finite is NaN. It spreads to all the taps."""
-        cdef Index pitch = self.pitch, c, i, j
+        cdef Index pitch = self.sums_pitch, c, i, j
         for c in range(self.inputs):
             if not is_finite_channel(self.source, job, c):
                 for i in range(outputs.start * self.sums.width, outputs.stop * self.sums.width):
@@ -107,38 +108,59 @@ cdef class GreyWeightGradient(GradientSweep):
 
     cdef void visit(self, const Job* job, const Block* block, Span _) noexcept nogil:
         cdef Index v
+        if LANES >= 16 and 2 * self.outputs <= LANES:
+            add_kernel(self, job, block, 0, True)
+            return
         for v in range(self.target.pitch // LANES):
-            if self.across.reach == 3:
-                add_kernel_rows(self, job, block, v * LANES, 0, 3, 3)
-            else:
-                add_kernel_rows(self, job, block, v * LANES, 0, 3, 5)
-                add_kernel_rows(self, job, block, v * LANES, 3, 2, 5)
+            add_kernel(self, job, block, v * LANES, False)
+
+
+cdef inline void add_kernel(GreyWeightGradient op, const Job* job, const Block* block,
+                            Index channel, bint twins) noexcept nogil:
+    if op.across.reach == 3:
+        add_kernel_rows(op, job, block, channel, 0, 3, 3, twins)
+    else:
+        add_kernel_rows(op, job, block, channel, 0, 3, 5, twins)
+        add_kernel_rows(op, job, block, channel, 3, 2, 5, twins)
 
 
 cdef inline void add_kernel_rows(GreyWeightGradient op, const Job* job, const Block* block,
-                                 Index channel, int first, int rows, int kernel) noexcept nogil:
+                                 Index channel, int first, int rows, int kernel,
+                                 bint twins) noexcept nogil:
+    """With `twins`, the upper half of the lanes take the next window of the row."""
     cdef vec totals[3][5]
     cdef const real* dy = block.target + channel
     cdef const real* winners = beside(op.winners, op.target, dy, job)
     cdef const real* x
     cdef real* sums = sums_at(op.sums, job) + first * kernel * op.sums.pitch + channel
-    cdef Index pitch = op.target.pitch, line = op.line, k
+    cdef Index pitch = op.target.pitch, line = op.line, width = op.target.width, k = 0, left = width
     cdef vec winner, amount, two_rows
-    cdef mask lane
+    cdef mask lane, next_window = to_whole_numbers(only_first_or(LANES // 2, splat(0), splat(2)))
     cdef int i, j
     for i in range(rows):
         for j in range(kernel):
             totals[i][j] = splat(0)
-    for k in range(block.pixels // 4):
-        winner, x = load(winners + k * pitch), block.window + op.corners[k] + first * line
-        amount, lane = if_any_winner(winner, load(dy + k * pitch)), to_whole_numbers(winner)
+    while k < block.pixels // 4:
+        x = block.window + op.corners[k] + first * line
+        if twins and left > 1:
+            winner, amount = load_halves(winners, winners + pitch), load_halves(dy, dy + pitch)
+        else:
+            winner, amount = load(winners), load(dy)
+            winner = only_first_or(LANES // 2, winner, splat(NAN)) if twins else winner
+        amount, lane = if_any_winner(winner, amount), to_whole_numbers(winner)
         lane = lane + (lane & 2) * (LANES // 4 - 1)  # the lower row starts at LANES / 2
+        if twins and left > 1:
+            lane, k, left = lane + next_window, k + 1, left - 1
+            winners, dy = winners + pitch, dy + pitch
         for i in range(rows):
             two_rows = load_halves(x + i * line, x + (i + 1) * line)
             for j in range(kernel):
                 totals[i][j] = vfma_into(permute(two_rows, lane + j), amount, totals[i][j])
+        winners, dy, k, left = winners + pitch, dy + pitch, k + 1, left - 1 or width
     for i in range(rows):
         for j in range(kernel):
+            if twins:
+                totals[i][j] = totals[i][j] + interleave(totals[i][j], splat(0), LANES // 2, 1)
             store(sums, load(sums) + totals[i][j])
             sums += pitch
 

@@ -1,4 +1,4 @@
-from cnn_ext.conv.sweep cimport GradientSweep
+from cnn_ext.conv.sweep cimport Block, GradientSweep
 from cnn_ext.engine cimport Index, Job, Span
 from cnn_ext.vectors.simd cimport (
     LANES, fence, load, opaque, real, real_bits, splat, store, vec, vfma,
@@ -60,7 +60,9 @@ cdef inline void add_picks(const Picks* p, Index step, const Index* vectors, con
 cdef class PatchSweep(GradientSweep):
     cdef const Index[::1] vectors, spots  # of a patch: their offsets into x, and into the sums
     cdef int held
+    cdef Index sums_pitch  # from one pixel of a patch's sums to the next
 
     cdef void run(self, const Job* job) noexcept nogil
     cdef Span outputs_of(self, const Job* job) noexcept nogil
+    cdef const real* patches_of(self, const Job* job, const Block* block) noexcept nogil
     cdef void add(self, const Job* job, const Picks* p, Index step, Index o) noexcept nogil

@@ -2,7 +2,8 @@
 #
 #     dweight[o] = sum over pixels of dy[o] * (the patch of x under the pixel)
 #
-# That fills the lanes however few the out channels. There is no dilation.
+# That fills the lanes however few the out channels. There is no dilation. Where x fills half of
+# a vector at most, each pixel is first given a copy of the next as its other half.
 
 from libc.string cimport memset
 
@@ -10,7 +11,8 @@ from cnn_ext.conv.sweep cimport Block, GradientSweep, outer_sum
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
 from cnn_ext.tile.product cimport offsets
 from cnn_ext.vectors.copying cimport grid, move
-from cnn_ext.vectors.simd cimport LANES, real, real_bits, sums_at, whole_vectors
+from cnn_ext.vectors.maths cimport load_halves
+from cnn_ext.vectors.simd cimport LANES, at, real, real_bits, store, sums_at, whole_vectors
 from cnn_ext.vectors.sums cimport AddSums
 
 import numpy as np
@@ -31,9 +33,13 @@ cdef class PatchSweep(GradientSweep):
     def __init__(self, Tensor x, Tensor dy, down, across, bint pooled):
         super().__init__(x, dy, down, across, 1, pooled)
         self.overread = None if self.copied else x
-        row = whole_vectors(len(across.taps) * x.pitch)
+        doubled = 2 * x.channels <= x.pitch == LANES
+        if doubled and not self.copied:
+            self.reserve(np.max(self.pixels) + np.max(self.taps) + 2 * LANES)
+        self.sums_pitch = x.pitch >> doubled
+        row = whole_vectors(len(across.taps) * self.sums_pitch)
         vectors = outer_sum(np.arange(len(down.taps)) * self.line, np.arange(1),
-                            np.arange(0, row, LANES))
+                            np.arange(0, row, LANES) << doubled)
         self.held = vectors_held(len(vectors))
         self.vectors = padded_to_rounds(vectors, self.held)
         self.spots = offsets(len(vectors), LANES)
@@ -54,6 +60,16 @@ cdef class PatchSweep(GradientSweep):
         outputs.start, outputs.stop = outputs.start * LANES, min(outputs.stop * LANES, self.outputs)
         return outputs
 
+    cdef const real* patches_of(self, const Job* job, const Block* block) noexcept nogil:
+        if self.sums_pitch == self.pitch:
+            return block.window
+        cdef Index last = self.pixels[block.pixels - 1] + self.taps[self.depth - self.inputs], v
+        cdef const real* x = block.window
+        cdef real* doubled = at(self.scratch, job)
+        for v in range(last // LANES + 1):
+            store(doubled + v * LANES, load_halves(x + v * LANES, x + (v + 1) * LANES))
+        return doubled
+
     cdef void add(self, const Job* job, const Picks* p, Index step, Index o) noexcept nogil:
         add_picks(p, step, &self.vectors[0], &self.spots[0], self.spots.shape[0],
                   sums_at(self.sums, job) + o * self.sums.width * self.sums.pitch, self.held,
@@ -70,7 +86,7 @@ cdef class PatchWeightGradient(PatchSweep):
     cdef void visit(self, const Job* job, const Block* block, Span outputs) noexcept nogil:
         cdef Picks p
         cdef Index o
-        p.source, p.places, p.count = block.window, &self.places[0], block.pixels
+        p.source, p.places, p.count = self.patches_of(job, block), &self.places[0], block.pixels
         for o in range(outputs.start, outputs.stop):
             p.amounts = block.target + o
             self.add(job, &p, self.target.pitch, o)
@@ -81,9 +97,9 @@ cdef class AddPatchSums(AddSums):
 
     cdef Index inputs, pitch
 
-    def __init__(self, Tensor partial, real[:, ::1] gradient, Tensor x):
+    def __init__(self, Tensor partial, real[:, ::1] gradient, PatchSweep sweep):
         super().__init__(partial, gradient)
-        self.inputs, self.pitch = x.channels, x.pitch
+        self.inputs, self.pitch = sweep.inputs, sweep.sums_pitch
         self.max_parts = ceil_div(partial.height, 16)
 
     cdef void run(self, const Job* job) noexcept nogil:

@@ -11,9 +11,9 @@ from libc.string cimport memset
 from cnn_ext.conv.epilogue cimport Epilogue, beside
 from cnn_ext.conv.sweep cimport Axis, axis_of
 from cnn_ext.engine cimport Index, Job, Op, Span, Tensor, ceil_div, share
+from cnn_ext.tile.packing cimport PackWeights
 from cnn_ext.tile.product cimport panel_step
 from cnn_ext.vectors.copying cimport swap_runs
-from cnn_ext.vectors.max2x2 cimport halve
 from cnn_ext.vectors.simd cimport (
     LANES, at, equal, lane, load, opaque, real, splat, store, sum_each, sums_at, vec, vfma_into,
     vselect, whole_vectors,
@@ -30,11 +30,6 @@ cdef extern from *:
 cdef enum:
     BAND_REALS = 65536  # of the transposed source, which should stay in the level-2 cache
     SUMMED_PIXELS = 96  # between two additions across the lanes
-
-# Some rows of the result, for up to LANES samples from `first` on.
-cdef struct Band:
-    Index first, samples
-    Span rows
 
 
 cdef inline void transpose(real* rows, Index step, Index samples, real* lanes, Index count,
@@ -107,14 +102,16 @@ cdef inline void advance(vec[4]* sums, const real* a, const real* x, const Index
 
 
 cdef class SampleSweep(Op):
-    """`scratch` starts with a band of the source in its padding. `pixel` and `line` step in it."""
+    """`scratch` starts with a band of the source in its padding. `pixel` and `line` step in it.
 
-    cdef Tensor source, target
-    cdef Axis down, across
-    cdef Index pixel, line, band, outputs, spare  # the last is where the rest of `scratch` starts
+    With `argmax`, dy is that of the 2×2 max-pool that follows. It is the source if it `unpools`.
+    """
 
-    def __init__(self, Tensor source, Tensor target, down, across, Index spare_vectors):
-        self.source, self.target, self.tensors = source, target, (source, target)
+    def __init__(self, Tensor source, Tensor target, down, across, Tensor argmax or None,
+                 bint unpools, Index spare_vectors):
+        self.source, self.target, self.tensors = source, target, (source, target, argmax or target)
+        self.argmax, self.unpools = argmax, unpools
+        self.height, self.width = source.height << unpools, source.width << unpools
         self.down, self.across, self.outputs = axis_of(down), axis_of(across), target.channels
         self.pixel = source.channels * LANES
         self.line = (across.count + across.count % 2 + self.across.reach - 1) * self.pixel
@@ -124,6 +121,8 @@ cdef class SampleSweep(Op):
         self.max_parts = ceil_div(down.count, 2 * pairs)
         self.band = 2 * ceil_div(down.count, 2 * self.max_parts)
         self.spare = (self.band + self.down.reach - 1) * self.line
+        if argmax is not None:  # a row of it and one of dy follow the band
+            self.spare += 2 * argmax.width * argmax.channels * LANES
         self.scratch = Tensor(1, self.spare + (spare_vectors + LANES) * LANES)
         self.overread, self.grain = source if source.width * source.pitch < LANES else None, LANES
         self.cost = (0.55 * source.count / LANES * down.count * across.count * self.outputs
@@ -143,7 +142,7 @@ cdef class SampleSweep(Op):
                 self.visit(job, &band)
 
     cdef void fill(self, const Job* job, const Band* band) noexcept nogil:
-        cdef Index width = self.source.width, pitch = self.source.pitch
+        cdef Index width = self.width, pitch = self.source.pitch
         cdef Index before = min(max(-self.across.low, 0) * self.pixel, self.line), after, i, y
         cdef Index left = max(self.across.low, 0)
         cdef Index wide = max(min(width - left, (self.line - before) // self.pixel), 0)
@@ -151,12 +150,34 @@ cdef class SampleSweep(Op):
         cdef real* row = at(self.scratch, job)
         for i in range(self.band + self.down.reach - 1):
             y, after = band.rows.start + self.down.low + i, 0
-            if wide and 0 <= y < self.source.height:
+            if wide and 0 <= y < self.height:
                 memset(row, 0, before * sizeof(real))
-                to_lanes(self.source, x + y * width * pitch, wide, band.samples, row + before)
+                if self.unpools:
+                    self.unpool(job, band, self.source, y, Span(left, left + wide), i == 0,
+                                row + before)
+                else:
+                    to_lanes(self.source, x + y * width * pitch, wide, band.samples, row + before)
                 after = before + wide * self.pixel
             memset(row + after, 0, (self.line - after) * sizeof(real))
             row += self.line
+
+    cdef void unpool(self, const Job* job, const Band* band, Tensor dy, Index row, Span columns,
+                     bint first, real* lanes) noexcept nogil:
+        """Part of a row of what the pool passes back. But for the `first`, they come in order."""
+        cdef Index pixel = dy.channels * LANES, line = dy.width * pixel, column, v
+        cdef real* pooled = at(self.scratch, job) + self.spare - 2 * line
+        cdef real* source = at(dy, job) + band.first * dy.size + row // 2 * dy.width * dy.pitch
+        cdef vec place
+        if first or row % 2 == 0:
+            to_lanes(dy, source, dy.width, band.samples, pooled)
+            to_lanes(dy, beside(self.argmax, dy, source, job), dy.width, band.samples,
+                     pooled + line)
+        for column in range(columns.start, columns.stop):
+            place, source = splat(2 * (row & 1) + (column & 1)), pooled + (column >> 1) * pixel
+            for v in range(pixel // LANES):
+                store(lanes + v * LANES, vselect(equal(load(source + line + v * LANES), place),
+                                                 load(source + v * LANES), splat(0)))
+            lanes += pixel
 
     cdef real* target_row(self, const Job* job, const Band* band, Index row) noexcept nogil:
         return (at(self.target, job) + band.first * self.target.size
@@ -169,16 +190,11 @@ cdef class SampleSweep(Op):
 cdef class SampleCorrelate(SampleSweep):
     """With `clipped`, it skips the taps that meet only padding, of which dx has many."""
 
-    cdef const real[::1] packed
-    cdef Epilogue epilogue
-    cdef Index result_line
-    cdef bint clipped
-
-    def __init__(self, Tensor source, Tensor target, down, across, const real[::1] packed,
-                 Epilogue epilogue, bint clipped):
+    def __init__(self, Tensor source, Tensor target, down, across, Tensor argmax or None,
+                 PackWeights weights, Epilogue epilogue, bint clipped):
         vectors = (across.count + 1) * target.channels
-        super().__init__(source, target, down, across, 2 * vectors)
-        self.packed, self.epilogue, self.clipped = packed, epilogue, clipped
+        super().__init__(source, target, down, across, argmax, argmax is not None, 2 * vectors)
+        self.packed, self.epilogue, self.clipped = weights.packed, epilogue, clipped
         self.result_line = vectors * LANES
         self.tensors += epilogue.tensors
 
@@ -226,15 +242,14 @@ cdef inline void correlate_squares(SampleCorrelate op, const real* x, Index row,
                                    Index first, int channels) noexcept nogil:
     cdef vec sums[MANY][4]
     cdef Index[4] corners = [0, op.pixel, op.line, op.line + op.pixel]
-    cdef Span rows = useful_taps(&op.down, row, op.source.height, op.clipped), columns
+    cdef Span rows = useful_taps(&op.down, row, op.height, op.clipped), columns
     cdef Index inputs = op.source.channels, step = panel_step(op.outputs), square, i, _
     cdef const real* bias = op.epilogue.finish.bias if op.epilogue.pooled else NULL
     cdef const real* weights
     cdef const real* tap
-    cdef real* y
     cdef int o, j
     for square in range(ceil_div(op.across.count, 2)):
-        columns = useful_taps(&op.across, 2 * square, op.source.width, op.clipped)
+        columns = useful_taps(&op.across, 2 * square, op.width, op.clipped)
         for o in range(channels):
             for j in range(4):
                 sums[o][j] = splat(bias[first + o] if bias else 0)
@@ -244,33 +259,19 @@ cdef inline void correlate_squares(SampleCorrelate op, const real* x, Index row,
             for _ in range((columns.stop - columns.start) * inputs):
                 advance(sums, weights, tap, corners, channels, 4, True)
                 weights, tap = weights + step, opaque(tap + LANES)
-        y = result + ((square << (not op.epilogue.pooled)) * op.outputs + first) * LANES
         for o in range(channels):
             if first + o == op.outputs:
                 break
-            if not op.epilogue.pooled:
-                for j in range(4):
-                    store(y + j % 2 * op.outputs * LANES + j // 2 * op.result_line, sums[o][j])
-            elif op.epilogue.argmax is None:
-                halve(sums[o][0], sums[o][1], sums[o][2], sums[o][3], y, NULL,
-                      op.epilogue.finish.clamps, False)
-            else:
-                halve(sums[o][0], sums[o][1], sums[o][2], sums[o][3], y, y + op.result_line,
-                      op.epilogue.finish.clamps, True)
-            y += LANES
+            store_square(op, sums[o], result, square, first + o)
 
 
 cdef class SampleWeightGradient(SampleSweep):
-    """With `argmax`, dy is that of the 2×2 max-pool that follows."""
-
-    cdef Tensor argmax
     cdef const Index[::1] taps  # offsets into the band
     cdef Index depth, rows  # the second of dy, transposed at once
 
     def __init__(self, Tensor x, Tensor dy, down, across, Tensor argmax or None):
         self.rows = 2 * ceil_div(SUMMED_PIXELS, 2 * across.count)
-        super().__init__(x, dy, down, across, (self.rows + 1) * across.count * dy.channels)
-        self.argmax, self.tensors = argmax, (x, dy, argmax or dy)
+        super().__init__(x, dy, down, across, argmax, False, self.rows * across.count * dy.channels)
         row = np.arange(self.across.reach * x.channels) * LANES
         self.depth = self.down.reach * len(row)
         self.taps = np.append(np.arange(self.down.reach)[:, None] * self.line + row, [0, 0])
@@ -284,30 +285,12 @@ cdef class SampleWeightGradient(SampleSweep):
             if self.argmax is None:
                 to_lanes(self.target, self.target_row(job, band, row), rows * self.target.width,
                          band.samples, dy)
-            for i in range(0 if self.argmax is None else rows // 2):
-                self.unpool(job, band, row // 2 + i, dy + 2 * i * line, line)
+            for i in range(0 if self.argmax is None else rows):
+                self.unpool(job, band, self.target, row + i, Span(0, self.across.count), False,
+                            dy + i * line)
             self.add_rows(at(self.scratch, job) + (row - band.rows.start) * self.line, dy, rows,
                           sums_at(self.sums, job))
             row += rows
-
-    cdef void unpool(self, const Job* job, const Band* band, Index row, real* dy,
-                     Index line) noexcept nogil:
-        cdef Index width = self.target.width, pixel = self.outputs * LANES, _pixel, _
-        cdef real* pooled = at(self.scratch, job) + self.spare + self.rows * line
-        cdef real* source = self.target_row(job, band, row)
-        cdef vec gradient, place
-        cdef int j
-        to_lanes(self.target, source, width, band.samples, pooled)
-        to_lanes(self.target, beside(self.argmax, self.target, source, job), width, band.samples,
-                 pooled + line // 2)
-        for _pixel in range(width):
-            for _ in range(self.outputs):
-                gradient, place = load(pooled), load(pooled + line // 2)
-                for j in range(4):
-                    store(dy + j % 2 * pixel + j // 2 * line,
-                          vselect(equal(place, splat(j)), gradient, splat(0)))
-                pooled, dy = pooled + LANES, dy + LANES
-            dy += pixel
 
     cdef void add_rows(self, const real* x, const real* dy, Index rows, real* sums) noexcept nogil:
         cdef Index rounds = ceil_div(self.depth, 4), o = 0, i

@@ -1,6 +1,7 @@
 """Every method of convolution, forced by name, with each epilogue, in each direction."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -51,14 +52,10 @@ def convolutions(draw, method):
         groups, dilation = 1, dilation if method == "scatter" else 1
         if method == "scatter" and draw(st.booleans()):
             outputs, stride = draw(st.integers(1, 7)), 1
-    elif method == "samples":
-        inputs, outputs, stride, dilation, groups = (
-            min(inputs, 17),
-            draw(st.integers(1, 17)),
-            1,
-            1,
-            1,
-        )
+    elif method.startswith("samples"):
+        inputs, outputs = min(inputs, 17), draw(st.integers(1, 17))
+        stride, dilation, groups = 1, 1, 1
+        kernel = 3 if "Winograd" in method else kernel
     elif method == "strips":
         kernel, stride, dilation, groups = draw(st.sampled_from([3, 5])), 1, 1, 1
         inputs, outputs = two(draw, 1, 4)
@@ -103,7 +100,8 @@ def test_a_method_matches_the_reference_in_the_same_bits_on_any_threads(
 
 
 def a_convolution_for(method, kind="Conv2d"):
-    channels = {"strips": 4, "samples": 4, "scatter": 3 if kind == "Conv2d" else 20}.get(method, 20)
+    narrow = {"strips": 4, "samples": 4, "scatter": 3 if kind == "Conv2d" else 20}
+    channels = narrow.get(method.partition(",")[0], 20)
     groups = channels if method == "depthwise" else 1
     return f"nn.{kind}({channels}, {channels}, 3, padding=1, groups={groups})", (2, channels, 6, 8)
 
@@ -115,9 +113,8 @@ def test_a_forced_method_is_what_runs(kernel_set, method):
     if method.startswith("Winograd"):
         text, shape = text.replace("20", "32"), (2, 32, 6, 8)
     model, x, _ = make_case(porting.expression("self.conv(x)", conv=text), shape)
-    directions = {"scatter": ["", "dx "], "patches": ["dweight "]}.get(
-        method, ["", "dx ", "dweight "]
-    )
+    some = {"scatter": ["", "dx "], "samples, Winograd": ["", "dx "], "patches": ["dweight "]}
+    directions = some.get(method, ["", "dx ", "dweight "])
     with forcing(method):
         assert {f"{direction}({method})" for direction in directions} <= methods_used(model, x)
 
@@ -125,8 +122,7 @@ def test_a_forced_method_is_what_runs(kernel_set, method):
 @pytest.mark.kernels
 @pytest.mark.parametrize("kind", ["Conv2d", "ConvTranspose2d"])
 @pytest.mark.parametrize(
-    "method",
-    ["direct", "Winograd 6×6", "Winograd 4×4", "strips", "samples", "depthwise", "scatter"],
+    "method", [name for name in METHODS if not re.search("bfloat16|argmax|patches", name)]
 )
 @pytest.mark.parametrize(
     "text",
@@ -244,14 +240,12 @@ def test_long_and_deep_products(kernel_set, method, layer, shape):
 @pytest.mark.kernels
 @pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("shape", [(37, 2, 9, 8), (18, 5, 61, 90)])  # the second has several bands
-def test_samples_in_lanes_with_a_short_last_slice(kernel_set, shape, pooled):
-    layers = (
-        cnn.Conv2d(shape[1], 7, (3, 4), padding=(0, 2), bias=False),
-        *[cnn.MaxPool2d(2)] * pooled,
-    )
-    model, x, dy = make_case(cnn.Sequential(*layers), shape)
-    _, x, dy = in_small_integers(model[0], x, dy)
-    with forcing("samples"), split("as shipped", 3):
+@pytest.mark.parametrize(("method", "kernel"), [("samples", (3, 4)), ("samples, Winograd", 3)])
+def test_samples_in_lanes_with_a_short_last_slice(kernel_set, shape, pooled, method, kernel):
+    conv = cnn.Conv2d(shape[1], 7, kernel, padding=(0, 2), bias=False)
+    model, x, dy = make_case(cnn.Sequential(conv, *[cnn.MaxPool2d(2)] * pooled), shape)
+    _, x, dy = in_small_integers(conv, x, dy)
+    with forcing(method), split("as shipped", 3):
         assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
 
 

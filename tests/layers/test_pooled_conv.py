@@ -14,7 +14,8 @@ from support.sizes import FEW, two
 import cnn
 from cnn.lower.conv.methods import forcing
 
-METHODS = ["direct", "strips", "samples", "Winograd 6×6", "Winograd 4×4", "argmax", "argmax, grey"]
+EXACT = ["direct", "strips", "samples", "argmax"]
+METHODS = [*EXACT, "argmax, grey", "samples, Winograd", "Winograd 6×6", "Winograd 4×4"]
 every_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -54,6 +55,21 @@ def test_it_matches_the_reference_in_the_same_bits_on_any_threads(kernel_set, me
     assert_same_bits(actual, serial)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("width", [2, 6, 9, 28, 300])
+@pytest.mark.parametrize("kernel", [3, 5])
+@pytest.mark.parametrize(
+    ("method", "inputs"), [("argmax, grey", 1), ("argmax", 4), ("argmax", 6), ("patches", 8)]
+)
+def test_half_a_vector_of_channels_goes_two_at_a_time(kernel_set, method, inputs, kernel, width):
+    """Two windows for a grey image, whose row may leave one over, and else two pixels of x."""
+    layers = cnn.Conv2d(inputs, 6, kernel, padding="same"), cnn.MaxPool2d(2)
+    model, x, dy = make_case(cnn.Sequential(*layers), (3, inputs, 7, width))
+    dy = without_close_calls(model, x, dy)
+    with forcing(method), split("shared out", 3):
+        assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5, floor=1)
+
+
 def digits_layer(inputs=8, side=14):
     layers = cnn.Conv2d(inputs, 4, 3, padding=1), cnn.ReLU(), cnn.MaxPool2d(2)
     return make_case(cnn.Sequential(*layers), (3, inputs, side, side))
@@ -87,7 +103,7 @@ def test_gradients_match_finite_differences(method):
         assert {"x", "0.weight", "0.bias"} <= set(cnn.check_gradients(model, x, tolerance=1e-6))
 
 
-@pytest.mark.parametrize("method", ["direct", "strips", "samples", "argmax"])
+@pytest.mark.parametrize("method", EXACT)
 def test_of_equal_values_the_first_wins(kernel_set, method):
     model, x, dy = digits_layer(2)
     model.load_state_dict({key: np.sign(value) for key, value in model.state_dict().items()})

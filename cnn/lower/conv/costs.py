@@ -29,6 +29,8 @@ CYCLES: Work = {
     "strip result": 2.03,
     "sample FMA": 0.914,
     "sample result": 3.28,
+    "sample input point": 5.0,
+    "sample output point": 2.5,
     "transposed vector": 7.03,
     "depthwise FMA": 1.33,
     "splat FMA": 1.2,
@@ -144,7 +146,7 @@ def strips(p: Pass, cpu: Cpu) -> Work:
     return _total(work, _unpooling(p, cpu))
 
 
-def samples(p: Pass, cpu: Cpu) -> Work:
+def samples(p: Pass, cpu: Cpu, winograd: bool = False) -> Work:
     """A short slice of the batch leaves lanes idle."""
     (source, target), count, few = p.sides, p.source.count, cpu.panel // cpu.lanes
     slices = 1 << (max(count // cpu.lanes, 1).bit_length() - 1)
@@ -152,15 +154,21 @@ def samples(p: Pass, cpu: Cpu) -> Work:
     outputs = max(_ceil(target.channels, few // 2) * few // 2, few)
     reach = [axis.outputs + (p.direction == "dx") for axis in p.conv.axes]
     pixels = math.prod(size + size % 2 * (p.direction == "y") for size in reach)
-    stored = (p.source if p.direction != "dx" else source, p.target)
-    moved = [x.height * x.width * max(x.channels, min(x.pitch, cpu.lanes // 2)) for x in stored]
-    with_argmax = p.training and p.conv.pool is not None and p.direction != "dx"
+    stored = [p.source, p.target]
+    if p.training and p.conv.pool:  # its argmax goes beside dy
+        stored.append(stored[p.direction != "dx"])
+    moved = sum(x.height * x.width * max(x.channels, min(x.pitch, cpu.lanes // 2)) for x in stored)
     work = {
         "sample FMA": each * pixels * p.conv.taps * source.channels * outputs,
         "sample result": each * target.height * target.width * outputs,
-        "transposed vector": each * (moved[0] + moved[1] * (1 + with_argmax)),
+        "transposed vector": each * moved,
     }
-    return _total(work, _unpooling(p, cpu) if p.direction == "dx" else {})
+    if winograd:
+        points = each * 16 * _ceil(target.height, 2) * _ceil(target.width, 2)
+        work["sample FMA"] = points * source.channels * _ceil(target.channels, 4) * 4
+        work["sample input point"] = points * source.channels
+        work["sample output point"] = points * target.channels
+    return work
 
 
 def depthwise(p: Pass, cpu: Cpu) -> Work:
@@ -201,8 +209,9 @@ def _patches(count: float, vectors: int) -> Work:
 
 
 def _patch_vectors(p: Pass, cpu: Cpu) -> int:
-    down, across = p.conv.axes
-    return down.kernel * _ceil(across.kernel * p.conv.x.pitch, cpu.lanes)
+    (down, across), x = p.conv.axes, p.conv.x
+    pitch = x.pitch >> (2 * x.channels <= x.pitch == cpu.lanes)
+    return down.kernel * _ceil(across.kernel * pitch, cpu.lanes)
 
 
 def patches(p: Pass, cpu: Cpu) -> Work:

@@ -61,14 +61,16 @@ def strips(plan: Plan, p: Pass, what: str) -> None:
     plan.add(op, what, p.conv.flops)
 
 
-def samples(plan: Plan, p: Pass, what: str) -> None:
+def samples(plan: Plan, p: Pass, what: str, winograd: bool = False) -> None:
     kernels, (walks,) = plan.kernels, p.walks()
+    argmax = p.conv.pool.winners if p.conv.pool and p.direction != "y" else None
     if p.direction == "dweight":
-        argmax = p.conv.pool.winners if p.conv.pool else None
         _add_sums(plan, p, kernels.SampleWeightGradient(p.source, p.target, *walks, argmax), what)
         return
-    packed, clipped = _pack(plan, p, _taps(p, *walks)).packed, p.direction == "dx"
-    op = kernels.SampleCorrelate(*p.dense, *walks, packed, _epilogue(plan, p), clipped)
+    weights = _pack(plan, p, _taps(p, *walks), 4 * winograd)
+    given = p.source, p.target, *walks, argmax, weights, _epilogue(plan, p)
+    clipped = p.direction == "dx"
+    op = kernels.SampleWinograd(*given) if winograd else kernels.SampleCorrelate(*given, clipped)
     plan.add(op, what, p.conv.flops)
 
 
@@ -107,7 +109,7 @@ def scatter(plan: Plan, p: Pass, what: str) -> None:
 
 def patches(plan: Plan, p: Pass, what: str) -> None:
     op = plan.kernels.PatchWeightGradient(*p.dense, *_whole_walks(p))
-    _add_sums(plan, p, op, what, partial(plan.kernels.AddPatchSums, x=p.source))
+    _add_sums(plan, p, op, what, partial(plan.kernels.AddPatchSums, sweep=op))
 
 
 def _with_winners(p: Pass) -> tuple[Value, Value, Walk, Walk, Value]:
@@ -123,8 +125,8 @@ def grey_argmax(plan: Plan, p: Pass, what: str) -> None:
 def argmax(plan: Plan, p: Pass, what: str) -> None:
     kernels, arguments = plan.kernels, _with_winners(p)
     if p.direction == "dweight":
-        adder = partial(kernels.AddPatchSums, x=p.source)
-        _add_sums(plan, p, kernels.ArgmaxWeightGradient(*arguments), what, adder)
+        sums = kernels.ArgmaxWeightGradient(*arguments)
+        _add_sums(plan, p, sums, what, partial(kernels.AddPatchSums, sweep=sums))
         return
 
     def pack() -> Any:

@@ -56,6 +56,13 @@ def _samples_apply(p: Pass, cpu: Cpu) -> bool:
     return p.conv.is_plain and target.pitch <= cpu.panel and band <= SAMPLES_BAND
 
 
+def _sample_winograd_applies(p: Pass, cpu: Cpu) -> bool:
+    source, target = p.sides
+    cached = source.channels * cpu.lanes <= 256  # its patches then take 48 KB
+    fits = all(axis.kernel == 3 for axis in p.conv.axes) and target.width > 3 and cached
+    return p.direction != "dweight" and fits and _samples_apply(p, cpu)
+
+
 def _depthwise_applies(p: Pass, cpu: Cpu) -> bool:
     conv = p.conv
     alike = conv.x.channels == conv.y.channels and conv.x.pitch == conv.y.pitch >= cpu.lanes
@@ -111,6 +118,11 @@ METHODS = {
     "Winograd 4×4, bfloat16": _winograd(4, bfloat16=True),
     "strips": Method(_strips_apply, costs.strips, emit.strips),
     "samples": Method(_samples_apply, costs.samples, emit.samples),
+    "samples, Winograd": Method(
+        _sample_winograd_applies,
+        partial(costs.samples, winograd=True),
+        partial(emit.samples, winograd=True),
+    ),
     "depthwise": Method(_depthwise_applies, costs.depthwise, emit.depthwise),
     "scatter": Method(_scatter_applies, costs.scatter, emit.scatter),
     "patches": Method(_patches_apply, costs.patches, emit.patches),
