@@ -118,11 +118,12 @@ def load(path: Path) -> tuple[dict[str, str], list[Table]]:
 
 
 def publish(page: Path, machine: dict[str, str], tables: list[Table]) -> None:
-    """Rewrites the page's section on this CPU, or adds it."""
+    """Rewrites or adds the page's section on this CPU, ahead of the others'."""
     heading = f"{machine['CPU']}\n"
     sections = [s for s in page.read_text().split("\n## ") if not s.startswith(heading)]
     parts = [heading, caption(machine), *(t.markdown() for t in (losses(tables), *tables))]
-    page.write_text("\n## ".join([*sections, "\n".join(parts)]))
+    sections.insert(sum("\nCPU: " not in section for section in sections), "\n".join(parts))
+    page.write_text("\n## ".join(sections))
 
 
 def draw_chart(path: Path, tables: list[Table]) -> None:

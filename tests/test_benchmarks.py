@@ -94,11 +94,12 @@ def test_pieces_make_whole_tables_and_every_loss_is_listed(tmp_path):
     machine, tables = report.load(results)
     assert [(row["network"], row["ratio"]) for row in tables[0].rows] == [("a", 0.999), ("b", 2)]
 
-    page.write_text("# Title\n\n## Method\n\nText\n\n## new\n\nstale\n\n## other\n\nkept\n")
+    page.write_text("# Title\n\n## Method\n\nText\n\n## new\n\nstale\n\n## other\n\nCPU: kept\n")
     report.publish(page, machine, tables)
     text = page.read_text()
     assert ("Text" in text, "kept" in text, "stale" in text) == (True, True, False)
     assert "| Step  | a    | 0.99× | jax          |" in text
+    assert text.index("Text") < text.index("0.99×") < text.index("kept")
     report.publish(page, machine, tables)
     assert page.read_text() == text
 
