@@ -135,6 +135,7 @@ cdef class DepthwiseSweep(Op):
         cdef Index span = extent(&self.across, (self.length - 1) * self.across.spread + 1)
         cdef Index n, _, row, strip, column, left, copied
         cdef bint gradient = self.sums is not None, inside, was_inside
+        cdef bint adds = not gradient and self.epilogue.residual is not None
         # The 1×1 convolutions around it share out their channels too if they have few pixels.
         cdef bint by_channels = not gradient and 7 * self.height * self.width * job.count < pitch
         cdef Span mine = share(self.max_parts, job.part, 1 if by_channels else job.parts)
@@ -159,7 +160,7 @@ cdef class DepthwiseSweep(Op):
                     s.shift += (column - self.columns[strip - 1]) * self.across.step * self.pitch
                 else:
                     self.locate(job, &s, sample, weights, row, column)
-                if self.source.size > NEAR_REALS and not self.ring_rows:
+                if (adds or self.source.size > NEAR_REALS) and not self.ring_rows:
                     s.ahead = sample + pitch * (
                         ((row - 1) * self.down.step + self.down.low + self.down.reach) * self.width
                         + self.across.low + extent(&self.across, (strip + 1) * self.length))
@@ -334,6 +335,8 @@ cdef inline void look_ahead(DepthwiseSweep op, const Strip* s, Index v, real* y,
             fetch(y)
         else:
             claim(y)
+            if s.finish.addend:
+                fetch(s.finish.addend + (y - s.target))
         y = opaque(y + step)
 
 
