@@ -8,7 +8,15 @@ from cnn_ext.vectors.simd cimport real
 cdef struct Place:
     Index sample, row, column
 
-# Transformed tiles, as [point][tile][channel].
+# A block's tiles are sorted by kind, so that those which need a point lie together.
+cdef enum:
+    NARROW, WHOLE, LOW, SMALL, KINDS
+
+# Where each kind's tiles start, and where the last stops.
+cdef struct Slots:
+    Index of[KINDS + 1]
+
+# Transformed tiles, as [point][slot][channel].
 cdef struct Planes:
     real* data
     Index tile_step, plane
@@ -23,15 +31,15 @@ cdef class Tiled(Op):
     cdef Axis down, across
     cdef const Index[:, ::1] origins  # the row and column that each piece of the kernel reads first
     cdef const Index[:, ::1] used  # each piece's points that count; `points` marks the end
-    cdef const Index[::1] ys, xs  # the first output of each row and column of tiles
+    cdef const Index[:, ::1] ys, xs  # the start and length of each row and column of tiles
     cdef int side, patch  # of a tile, and of what it reads
     cdef bint flat, turned, bfloat16
     cdef Index points, tiles_across, tiles
     cdef const real[::1] zeros  # a row of them
 
-    cdef void transform_source(self, const Job* job, Span tiles, Index piece, Span channels,
-                               Planes planes, bint paired) noexcept nogil
-    cdef void transform_target(self, const Job* job, Span tiles, Span channels,
+    cdef void transform_source(self, const Job* job, Span tiles, Slots slots, Index piece,
+                               Span channels, Planes planes, bint paired) noexcept nogil
+    cdef void transform_target(self, const Job* job, Span tiles, Slots slots, Span channels,
                                Planes planes) noexcept nogil
 
 
@@ -60,6 +68,37 @@ cdef inline void move_on(Tiled op, Place* place, Index tiles) noexcept nogil:
             place.row, place.sample = 0, place.sample + 1
 
 
-cdef inline Index reached(const Axis* axis, Index start) noexcept nogil:
-    """How many positions lie on the grid of the tile at `start`, counting from its first."""
-    return axis.count - start if axis.spread == 1 else ceil_div(axis.count - start, axis.spread)
+cdef inline int kind_of(Tiled op, Index row, Index column) noexcept nogil:
+    cdef bint narrow = op.xs[column, 1] < op.side
+    if op.ys[row, 1] < op.side and not op.flat:
+        return SMALL if narrow else LOW
+    return NARROW if narrow else WHOLE
+
+
+cdef inline Slots slots_of(Tiled op, Span tiles) noexcept nogil:
+    cdef Place place = place_of(op, tiles.start)
+    cdef Slots slots
+    cdef Index _
+    cdef int kind
+    for kind in range(KINDS + 1):
+        slots.of[kind] = 0
+    for _ in range(tiles.start, tiles.stop):
+        slots.of[kind_of(op, place.row, place.column) + 1] += 1
+        move_on(op, &place, 1)
+    for kind in range(KINDS):
+        slots.of[kind + 1] += slots.of[kind]
+    return slots
+
+
+cdef inline Index take(Slots* slots, int kind, Index count) noexcept nogil:
+    """The first of the next `count` of that kind."""
+    slots.of[kind] += count
+    return slots.of[kind] - count
+
+
+cdef inline Span needing(Tiled op, const Slots* slots, Index point) noexcept nogil:
+    """The slots of the tiles that need it."""
+    cdef bint last_row = point >= op.patch * (op.patch - 1)
+    cdef bint last_column = (point % 6 == 5) if op.patch == 6 else (point % 4 == 3)
+    return Span(slots.of[WHOLE if last_column else NARROW],
+                slots.of[LOW if last_row else SMALL if last_column else KINDS])

@@ -40,8 +40,8 @@ cdef class Tiled(Op):
             points = np.arange(self.points).reshape(-1, patch)[:y.points(patch), :x.points(patch)]
             row[:points.size] = points.ravel()
         self.used = used
-        self.ys = np.array(down.tile_starts(tall(self.side, self.flat)), np.intp)
-        self.xs = np.array(across.tile_starts(self.side), np.intp)
+        self.ys = np.array(down.tiles(tall(self.side, self.flat)), np.intp)
+        self.xs = np.array(across.tiles(self.side), np.intp)
         self.tiles_across, self.bfloat16 = len(self.xs), bfloat16
         self.tiles = len(self.ys) * self.tiles_across
         line = max(source.width * source.pitch, target.width * target.pitch)
@@ -49,58 +49,68 @@ cdef class Tiled(Op):
         self.cost = <double>source.count * self.tiles * self.points / LANES * (
             len(self.origins) * source.pitch * (0.55 * target.pitch + 3) + 3 * target.pitch)
 
-    cdef void transform_source(self, const Job* job, Span tiles, Index piece, Span channels,
-                               Planes planes, bint paired) noexcept nogil:
+    cdef void transform_source(self, const Job* job, Span tiles, Slots slots, Index piece,
+                               Span channels, Planes planes, bint paired) noexcept nogil:
         """Bᵀ d B"""
         cdef const Index* origin = &self.origins[piece, 0]
         if self.flat:
-            transform_tiles(self, origin, 6, 6, True, job, tiles, channels, planes, False)
+            transform_tiles(self, origin, 6, 6, True, job, tiles, slots, channels, planes, False)
         elif self.patch == 6:
-            transform_tiles(self, origin, 6, 6, False, job, tiles, channels, planes, False)
+            transform_tiles(self, origin, 6, 6, False, job, tiles, slots, channels, planes, False)
         elif paired:
-            transform_tiles(self, origin, 4, 4, False, job, tiles, channels, planes, True)
+            transform_tiles(self, origin, 4, 4, False, job, tiles, slots, channels, planes, True)
         else:
-            transform_tiles(self, origin, 4, 4, False, job, tiles, channels, planes, False)
+            transform_tiles(self, origin, 4, 4, False, job, tiles, slots, channels, planes, False)
 
-    cdef void transform_target(self, const Job* job, Span tiles, Span channels,
+    cdef void transform_target(self, const Job* job, Span tiles, Slots slots, Span channels,
                                Planes planes) noexcept nogil:
         """A dy Aᵀ"""
         if self.flat:
-            transform_tiles(self, NULL, 4, 6, True, job, tiles, channels, planes, False)
+            transform_tiles(self, NULL, 4, 6, True, job, tiles, slots, channels, planes, False)
         elif self.patch == 4:
-            transform_tiles(self, NULL, 2, 4, False, job, tiles, channels, planes, False)
+            transform_tiles(self, NULL, 2, 4, False, job, tiles, slots, channels, planes, False)
         else:
-            transform_tiles(self, NULL, 4, 6, False, job, tiles, channels, planes, False)
+            transform_tiles(self, NULL, 4, 6, False, job, tiles, slots, channels, planes, False)
 
 
 cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int patch, bint flat,
-                                 const Job* job, Span tiles, Span channels, Planes planes,
-                                 bint paired) noexcept nogil:
+                                 const Job* job, Span tiles, Slots slots, Span channels,
+                                 Planes planes, bint paired) noexcept nogil:
     """The target's tiles or, if `size` is that of a patch, the source's patches from `origin`."""
     cdef const real* rows[6]
     cdef Place place = place_of(op, tiles.start)
     cdef const real* first = at(op.target, job)
     cdef Image image = image_of(op, op.target)
     cdef Index top = 0, left = 0, down = 1, across = 1, remaining = tiles.stop - tiles.start
-    cdef Index sample_step = op.target.size, run, x, y, v
+    cdef Index sample_step = op.target.size, run, start, last, width, height, x, y, v
+    cdef const Index* end
+    cdef real* target
     cdef int i
     if size == patch:
         first, image, sample_step = at(op.source, job), image_of(op, op.source), op.source.size
         top, left, down, across = origin[0], origin[1], op.down.step, op.across.step
     while remaining:
-        x = op.xs[place.column]
-        run = min(remaining, <Index>RUN, ceil_div(reached(&op.across, x), patch - 2))
+        # Only the last of a run may be narrow, and no run leaves its grid.
+        x, run = op.xs[place.column, 0], 1
+        while (run < min(remaining, <Index>RUN, op.tiles_across - place.column)
+               and op.xs[place.column + run, 0] == x + run * (patch - 2) * op.across.spread):
+            run += 1
+        start = take(&slots, kind_of(op, place.row, place.column), run - 1)
+        last = take(&slots, kind_of(op, place.row, place.column + run - 1), 1)
+        target, width, height = planes.data + start * planes.tile_step, image.width, size
+        if size < patch:  # what lies beyond a short tile of dy belongs to the next
+            end = &op.xs[place.column + run - 1, 0]
+            width, height = end[0] + (end[1] - 1) * op.across.spread + 1, op.ys[place.row, 1]
         for i in range(tall(size, flat)):
-            y, rows[i] = top + (op.ys[place.row] + i * op.down.spread) * down, &op.zeros[0]
-            if 0 <= y < image.height:
+            y, rows[i] = top + (op.ys[place.row, 0] + i * op.down.spread) * down, &op.zeros[0]
+            if 0 <= y < image.height and i < height:
                 rows[i] = first + place.sample * sample_step + y * image.line + channels.start
         for v in range((channels.stop - channels.start) // LANES):
-            transform(rows, left + x * across, op.across.spread * across, image.width, image.pitch,
-                      size, patch, flat, run, planes.data + (v * LANES >> paired), planes.tile_step,
-                      planes.plane, paired)
+            transform(rows, left + x * across, op.across.spread * across, width, image.pitch, size,
+                      patch, flat, run, target + (v * LANES >> paired), planes.tile_step,
+                      (last - start) * planes.tile_step, planes.plane, paired)
             for i in range(tall(size, flat)):
                 rows[i] += LANES
-        planes.data += run * planes.tile_step
         remaining -= run
         move_on(op, &place, run)
 
@@ -166,7 +176,7 @@ cdef inline void transform_kernel(const real* taps, Index tap_step, int patch, b
     cdef int i
     for i in range(3):
         rows[i] = taps + 3 * i * tap_step
-    transform(rows, 0, 1, 3, tap_step, 3, patch, flat, 1, planes, 0, plane, False)
+    transform(rows, 0, 1, 3, tap_step, 3, patch, flat, 1, planes, 0, 0, plane, False)
 
 
 cdef inline void transform_pairs(const real* taps, Index tap_step, Index channel_step,

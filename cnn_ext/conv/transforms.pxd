@@ -8,6 +8,8 @@
 # The polynomials are evaluated at 0, ±a, ±b and infinity, with a = 1/√2 and b = √2, or at 0, ±1 and
 # infinity. These points keep every coefficient near 1, and so the rounding error small.
 #
+# The point at infinity reaches only a tile's last output, so a short tile does without it.
+#
 # A kernel of one row has `flat` tiles, 1×4 from 1×6, and so half of the multiplications. Only the
 # matrices on the right then apply.
 
@@ -125,12 +127,13 @@ cdef inline int tall(int side, bint flat) noexcept nogil:
 
 cdef inline void transform(const real** rows, Index left, Index dilation, Index width, Index pitch,
                            int size, int patch, bint flat, Index tiles, real* planes,
-                           Index tile_step, Index plane, bint paired) noexcept nogil:
+                           Index tile_step, Index last_tile, Index plane,
+                           bint paired) noexcept nogil:
     """One vector of channels, for up to RUN tiles in a row, into a plane for each point.
 
     Tile t covers `size` of the `rows`, from column left + t * (patch - 2) * dilation. Columns
     outside `width` are zero. Neighbouring tiles share their common columns' transforms. Channels
-    that are `paired` in bfloat16 take half a vector.
+    that are `paired` in bfloat16 take half a vector. The last tile goes to offset `last_tile`.
     """
     cdef vec half[(4 * RUN + 2) * 6]
     cdef vec line[6]
@@ -147,7 +150,7 @@ cdef inline void transform(const real** rows, Index left, Index dilation, Index 
             for i in range(height):
                 store(opaque(<real*>&half[height * column + i]), splat(0))
     for tile in range(tiles):
-        target = planes + tile * tile_step
+        target = planes + (last_tile if tile == tiles - 1 else tile * tile_step)
         for i in range(height):
             for j in range(size):
                 line[j] = half[height * (tile * side + j) + i]
@@ -182,11 +185,12 @@ cdef inline void restore_column(const vec* half, int column, int size, int heigh
     from_points(half + height * column, out, 1, size, height)
 
 
-cdef inline vec rounding_noise(const real* planes, Index plane, bint flat) noexcept nogil:
+cdef inline vec rounding_noise(const real* planes, Index plane, bint flat, bint last_row,
+                               bint last_column) noexcept nogil:
     """Below this, a tile's outputs are taken to be zero. A 4×4 patch needs no such care.
 
     A blank patch beside a bright one must give exactly 0, as it does directly, or the ReLU after
-    it would let a gradient through at random.
+    it would let a gradient through at random. A short tile lacks its last row or column of points.
     """
     cdef vec largest = splat(0)
     cdef int i
@@ -195,7 +199,7 @@ cdef inline vec rounding_noise(const real* planes, Index plane, bint flat) noexc
     for i in range(0 if flat else 2):  # between them, these see every pixel but the four corners
         largest = vmax(largest, magnitude(load(planes + (7 + i) * plane)))
         largest = vmax(largest, magnitude(load(planes + (13 + i) * plane)))
-        largest = vmax(largest, magnitude(load(planes + (1 + 30 * i) * plane)))
-        largest = vmax(largest, magnitude(load(planes + (6 + 5 * i) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (1 + 30 * i * last_row) * plane)))
+        largest = vmax(largest, magnitude(load(planes + (6 + 5 * i * last_column) * plane)))
     # An infinity becomes NaN, which nothing is below.
     return vfma(largest, splat(2e-6 if sizeof(real) == 4 else 4e-15), largest - largest)

@@ -6,7 +6,8 @@ from libc.string cimport memset
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport affordable_sums
 from cnn_ext.conv.tiling cimport (
-    Image, Place, Planes, Tiled, image_of, move_on, place_of, plane_size, reached,
+    Image, Place, Planes, Slots, Tiled, image_of, kind_of, move_on, needing, place_of, plane_size,
+    slots_of, take,
 )
 from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise, tall
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
@@ -35,7 +36,7 @@ cdef enum:
 cdef struct Tile:
     real* corner
     Index pitch, line    # the steps to the next pixel and row
-    Index rows, columns  # from the corner to the image's edges
+    Index rows, columns  # of its outputs
     vec bias, noise
     Finish finish
 
@@ -85,7 +86,7 @@ cdef class WinogradCorrelate(Tiled):
 
     cdef void run(self, const Job* job) noexcept nogil:
         cdef Span mine, columns, tiles, some
-        cdef real* products = at(self.scratch, job)
+        cdef Slots slots
         cdef Index count = job.count * self.tiles, blocks, block, band
         share_product(count, self.target.pitch,
                       4 * count >= self.target.pitch and not self.weights.on_demand, job, &mine,
@@ -95,19 +96,21 @@ cdef class WinogradCorrelate(Tiled):
             tiles, some = share(mine.stop - mine.start, block, blocks), Span(0, columns.start)
             tiles.start += mine.start
             tiles.stop += mine.start
+            slots = slots_of(self, tiles)
             while some.stop < columns.stop:
                 some = self.weights.next_columns(some, columns)
                 for band in range(self.weights.bands):
-                    self.add_band(job, band, tiles, some, some.start == columns.start, block == 0)
+                    self.add_band(job, band, tiles, slots, some, some.start == columns.start,
+                                  block == 0)
                 if self.flat:
-                    restore_tiles(self, 4, 6, True, job, tiles, some, products - some.start)
+                    restore_tiles(self, 4, 6, True, job, tiles, slots, some)
                 elif self.patch == 4:
-                    restore_tiles(self, 2, 4, False, job, tiles, some, products - some.start)
+                    restore_tiles(self, 2, 4, False, job, tiles, slots, some)
                 else:
-                    restore_tiles(self, 4, 6, False, job, tiles, some, products - some.start)
+                    restore_tiles(self, 4, 6, False, job, tiles, slots, some)
 
-    cdef void add_band(self, const Job* job, Index band, Span tiles, Span columns, bint transform,
-                       bint first_block) noexcept nogil:
+    cdef void add_band(self, const Job* job, Index band, Span tiles, Slots slots, Span columns,
+                       bint transform, bint first_block) noexcept nogil:
         """Some in channels of one piece. Unless `transform`, their patches are there already."""
         cdef real* products = at(self.scratch, job)
         cdef Planes patches = Planes(products + self.patches_start + band * self.band_step,
@@ -117,21 +120,25 @@ cdef class WinogradCorrelate(Tiled):
         cdef Index plane = plane_size(self.weights.band * panel_step(self.target.pitch))
         cdef const Index* used = &self.used[band // each, 0]
         cdef const real* weights
+        cdef Span rows
         cdef Product p = empty_product()
         if transform:
-            self.transform_source(job, tiles, band // each,
+            self.transform_source(job, tiles, slots, band // each,
                                   Span(first, min(first + self.inputs, self.source.pitch)), patches,
                                   self.bfloat16)
         weights = self.weights.ready(columns.start // PANEL, band, products + self.panel_start)
         p.a_rows, p.a_steps = &self.source_rows[0], &self.channel_steps[0]
         p.b_step, p.b_panel = panel_step(self.target.pitch), self.weights.panel_size
         p.c_rows, p.bfloat16, p.accumulate = &self.target_rows[0], self.bfloat16, band > 0
-        p.rows, p.columns = tiles.stop - tiles.start, columns.stop - columns.start
+        p.columns = columns.stop - columns.start
         p.depth = min(self.inputs, self.source.channels - first) >> self.bfloat16
         p.in_runs = p.depth % RUN_STEPS == 0
         p.far_b = (first_block or self.weights.size > NEAR_WEIGHTS) and not self.weights.on_demand
         for point in range(self.points):
-            p.a, p.c = patches.data + point * patches.plane, products + point * self.target_plane
+            rows = needing(self, &slots, point)
+            p.a = patches.data + point * patches.plane + rows.start * self.source_step
+            p.c = products + point * self.target_plane + rows.start * self.target_step
+            p.rows = rows.stop - rows.start
             if point == used[0]:
                 p.b, used = weights + point * plane, used + 1
                 p.wanted = Range(weights + used[0] * plane, plane if p.far_b else 0)
@@ -143,7 +150,8 @@ cdef class WinogradCorrelate(Tiled):
 
 
 cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint flat, const Job* job,
-                               Span tiles, Span columns, const real* products) noexcept nogil:
+                               Span tiles, Slots slots, Span columns) noexcept nogil:
+    cdef const real* products
     cdef Place place = place_of(op, tiles.start)
     cdef Image image = image_of(op, op.target)
     cdef Index plane = op.target_plane, _, v, y, x
@@ -154,8 +162,10 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint f
     t.pitch = op.across.spread * op.across.stride * image.pitch
     t.line = op.down.spread * op.down.stride * image.line
     for _ in range(tiles.start, tiles.stop):
-        y, x = op.ys[place.row], op.xs[place.column]
-        t.rows, t.columns = reached(&op.down, y) >> pooled, reached(&op.across, x) >> pooled
+        products = (at(op.scratch, job) - columns.start
+                    + take(&slots, kind_of(op, place.row, place.column), 1) * op.target_step)
+        y, x = op.ys[place.row, 0], op.xs[place.column, 0]
+        t.rows, t.columns = op.ys[place.row, 1] >> pooled, op.xs[place.column, 1] >> pooled
         y, x = op.down.first + y * op.down.stride, op.across.first + x * op.across.stride
         corner = (at(op.target, job) + place.sample * op.target.size
                   + (y >> pooled) * image.line + (x >> pooled) * image.pitch)
@@ -167,7 +177,10 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint f
                 store_tile(&t, half, side, patch, flat, True)
                 continue
             t.bias = load(t.finish.bias + v * LANES) if t.finish.bias else splat(0)
-            t.noise = rounding_noise(products + v * LANES, plane, flat) if patch == 6 else splat(0)
+            t.noise = splat(0)
+            if patch == 6:
+                t.noise = rounding_noise(products + v * LANES, plane, flat,
+                                         t.rows << pooled == side, t.columns << pooled == side)
             if not pooled:
                 store_tile(&t, half, side, patch, flat, False)
             elif op.epilogue.argmax is None:
@@ -177,9 +190,8 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint f
                           beside(op.epilogue.argmax, op.target, t.corner, job), True)
             if t.finish.addend:
                 t.finish.addend += LANES
-        for y in range(min(t.rows, <Index>tall(side, flat)) if op.epilogue.late else 0):
-            op.epilogue.run_late(corner + y * t.line, min(t.columns, <Index>side), t.pitch, columns)
-        products += op.target_step
+        for y in range(t.rows if op.epilogue.late else 0):
+            op.epilogue.run_late(corner + y * t.line, t.columns, t.pitch, columns)
         move_on(op, &place, 1)
 
 
@@ -287,31 +299,35 @@ cdef class WinogradWeightGradient(Tiled):
         cdef Planes x = Planes(NULL, self.inputs, self.source_plane)
         cdef Index count = tiles.stop - tiles.start, i, j, k, piece, point
         cdef Index each = ceil_div(self.source.channels, self.inputs)
-        cdef Span inputs, outputs
+        cdef Slots slots = slots_of(self, tiles)
+        cdef Span inputs, outputs, some
         cdef Product p = empty_product()
         p.a_rows, p.a_steps = &self.channel_rows[0], &self.tile_steps[0]
         p.c_rows, p.b_step, p.bfloat16 = &self.product_rows[0], dy.tile_step, self.bfloat16
-        p.depth, p.b_panel = ceil_div(count, 1 + self.bfloat16), count * dy.tile_step
+        p.b_panel = count * dy.tile_step
         for j in range(across.start, across.stop):
             outputs = Span(j * self.outputs, min((j + 1) * self.outputs, self.target.pitch))
-            self.fill_panels(job, tiles, outputs, dy)
+            self.fill_panels(job, tiles, slots, outputs, dy)
             for i in range(down.start, down.stop):
                 piece, inputs.start = i // each, i % each * self.inputs
                 inputs.stop = min(inputs.start + self.inputs, self.source.pitch)
                 x.data = dy.data + self.points * (dy.plane + (i - down.start) * self.band_step)
                 if j == across.start:
-                    self.transform_source(job, tiles, piece, inputs, x, False)
+                    self.transform_source(job, tiles, slots, piece, inputs, x, False)
                 p.rows = min(inputs.stop, self.source.channels) - inputs.start
                 p.columns = outputs.stop - outputs.start
                 for k in range(self.points):
                     point = self.used[piece, k]
                     if point == self.points:
                         break
-                    p.a, p.b = x.data + point * x.plane, dy.data + point * dy.plane
+                    some = needing(self, &slots, point)
+                    p.a = x.data + point * x.plane + some.start * x.tile_step
+                    p.b = dy.data + point * dy.plane + some.start * dy.tile_step
+                    p.depth = (some.stop - some.start + self.bfloat16) >> self.bfloat16
                     p.c = products + point * self.product_plane
                     if self.bfloat16 and j == across.start:
-                        pair_halves(<real*>p.a, x.tile_step, p.depth, count)
-                    p.wanted = Range(p.a + x.plane, x.plane if j > across.start else 0)
+                        pair_halves(x, point, some)
+                    p.wanted = Range(x.data + (point + 1) * x.plane, x.plane * (j > across.start))
                     multiply(&p)
                 inputs.stop = inputs.start + p.rows
                 if self.flat:
@@ -321,17 +337,21 @@ cdef class WinogradWeightGradient(Tiled):
                 else:
                     restore_weights(self, 6, False, job, piece, inputs, outputs, fresh)
 
-    cdef void fill_panels(self, const Job* job, Span tiles, Span outputs, Planes dy) noexcept nogil:
+    cdef void fill_panels(self, const Job* job, Span tiles, Slots slots, Span outputs,
+                          Planes dy) noexcept nogil:
         """Transforms a band of dy into panels of B."""
         cdef Index count = tiles.stop - tiles.start, first = outputs.start, k
         while first < outputs.stop:
-            self.transform_target(job, tiles, Span(first, min(first + PANEL, outputs.stop)), dy)
+            self.transform_target(job, tiles, slots, Span(first, min(first + PANEL, outputs.stop)),
+                                  dy)
             for k in range(self.points if self.bfloat16 else 0):
-                pair_halves(dy.data + k * dy.plane, dy.tile_step, ceil_div(count, 2), count)
+                pair_halves(dy, k, needing(self, &slots, k))
             first, dy.data = first + PANEL, dy.data + count * dy.tile_step
 
 
-cdef inline void pair_halves(real* tiles, Index step, Index half, Index count) noexcept nogil:
+cdef inline void pair_halves(Planes planes, Index point, Span slots) noexcept nogil:
+    cdef Index step = planes.tile_step, count = slots.stop - slots.start, half = (count + 1) // 2
+    cdef real* tiles = planes.data + point * planes.plane + slots.start * step
     pair_rows(tiles, tiles + half * step, tiles, half * step, (count - half) * step)
 
 

@@ -121,12 +121,12 @@ def winograd(p: Pass, cpu: Cpu, patch: int, bfloat16: bool) -> Work:
         both = list(zip(walks, sides, strict=True))
         tiles = math.prod(len(walk.tile_starts(max(side - 2, 1))) for walk, side in both)
         pieces = math.prod(len(walk.pieces()) for walk in walks)
-        points = math.prod(sum(one.points(side) for one in walk.pieces()) for walk, side in both)
+        points = math.prod(walk.points(side) for walk, side in both)
         depth = pieces * source.channels
         inputs = tiles * area * pieces * source.pitch / cpu.lanes
         outputs = tiles * area * vectors
-        work = _product(cpu, tiles * points, source.channels, target.pitch, bfloat16)
-        work["FMA of a point"] = tiles * points * source.channels * vectors / (1 + bfloat16)
+        work = _product(cpu, points, source.channels, target.pitch, bfloat16)
+        work["FMA of a point"] = points * source.channels * vectors / (1 + bfloat16)
         if p.direction == "dweight":
             work["paired input"] = bfloat16 * (inputs + outputs) / 2
             work["tile result"] = outputs * depth / 48

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Walk:
     offsets: Sequence[int]
     first: int = 0
     stride: int = 1
+    in_pairs: bool = False  # for a 2×2 pool, whose windows no tile may cut
 
     @property
     def spread(self) -> int:
@@ -48,6 +49,31 @@ class Walk:
         spread = spread or self.spread
         firsts = range(min(spread, self.count))
         return [start for first in firsts for start in range(first, self.count, side * spread)]
+
+    def _tile_counts(self, side: int) -> Iterator[tuple[int, int]]:
+        """For each grid of positions, how many of Winograd's tiles are whole and how many short.
+
+        A short one needs a point fewer, however short it is, so 14 positions are 4 + 4 + 3 + 3.
+        """
+        for first in range(min(self.spread, self.count)):
+            count = math.ceil((positions := len(range(first, self.count, self.spread))) / side)
+            short = min(-positions % side, 1 if self.in_pairs else count)
+            yield count - short, short
+
+    def tiles(self, side: int) -> list[tuple[int, int]]:
+        """The start and the length of each."""
+        tiles, spread = [], self.spread
+        for start, (whole, short) in enumerate(self._tile_counts(side)):
+            for length in [side] * whole + [side - 1] * short:
+                tiles.append((start, min(length, len(range(start, self.count, spread)))))
+                start += length * spread
+        return tiles
+
+    def points(self, patch: int) -> int:
+        """Of all its tiles and pieces."""
+        needed = [piece.points(patch) for piece in self.pieces()]
+        counts = self._tile_counts(max(patch - 2, 1))
+        return sum(whole * n + short * min(n, patch - 1) for whole, short in counts for n in needed)
 
     def pieces(self) -> list["Piece"]:
         """The kernel as a sum of ones with up to three taps, each `step` taps after the last."""
@@ -100,4 +126,4 @@ class Axis(NamedTuple):
 
     def paired(self) -> Walk:
         """The forward walk without an odd last position, which a 2×2 pool would not read."""
-        return self._replace(outputs=self.outputs // 2 * 2).forward()
+        return replace(self.forward(), count=self.outputs // 2 * 2, in_pairs=True)
