@@ -51,7 +51,7 @@ cdef inline void correlate_run(SampleWinograd op, const real* x, real* result, I
         for i in range(4):
             rows[i] = x + i * op.line + 2 * first * op.pixel + channel * LANES
         transform(rows, 0, 1, 2 * count + 2, op.pixel, 4, 4, False, count,
-                  patches + channel * count * LANES, LANES, (count - 1) * LANES, op.plane, False)
+                  patches + channel * count * LANES, LANES, (count - 1) * LANES, op.plane, False, 0)
     for round in range(ceil_div(op.outputs, OUTPUTS)):
         multiply_points(op, patches, &op.packed[round * OUTPUTS], <real*>products, count)
         for o in range(min(op.outputs - round * OUTPUTS, <Index>OUTPUTS)):

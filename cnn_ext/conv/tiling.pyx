@@ -84,6 +84,8 @@ cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int pa
     cdef Index top = 0, left = 0, down = 1, across = 1, remaining = tiles.stop - tiles.start
     cdef Index sample_step = op.target.size, run, start, last, width, height, x, y, v
     cdef const Index* end
+    cdef Index vectors = (channels.stop - channels.start) // LANES, ahead
+    cdef Place following
     cdef real* target
     cdef int i
     if size == patch:
@@ -105,10 +107,16 @@ cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int pa
             y, rows[i] = top + (op.ys[place.row, 0] + i * op.down.spread) * down, &op.zeros[0]
             if 0 <= y < image.height and i < height:
                 rows[i] = first + place.sample * sample_step + y * image.line + channels.start
-        for v in range((channels.stop - channels.start) // LANES):
+        following = place
+        move_on(op, &following, run)
+        ahead = ((following.sample - place.sample) * sample_step
+                 + (op.ys[following.row, 0] - op.ys[place.row, 0]) * down * image.line
+                 + (op.xs[following.column, 0] - x) * across * image.pitch)
+        for v in range(vectors):
             transform(rows, left + x * across, op.across.spread * across, width, image.pitch, size,
                       patch, flat, run, target + (v * LANES >> paired), planes.tile_step,
-                      (last - start) * planes.tile_step, planes.plane, paired)
+                      (last - start) * planes.tile_step, planes.plane, paired,
+                      LANES if v + 1 < vectors else ahead - v * LANES)
             for i in range(tall(size, flat)):
                 rows[i] += LANES
         remaining -= run
@@ -176,7 +184,7 @@ cdef inline void transform_kernel(const real* taps, Index tap_step, int patch, b
     cdef int i
     for i in range(3):
         rows[i] = taps + 3 * i * tap_step
-    transform(rows, 0, 1, 3, tap_step, 3, patch, flat, 1, planes, 0, 0, plane, False)
+    transform(rows, 0, 1, 3, tap_step, 3, patch, flat, 1, planes, 0, 0, plane, False, 0)
 
 
 cdef inline void transform_pairs(const real* taps, Index tap_step, Index channel_step,

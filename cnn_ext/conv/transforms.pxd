@@ -18,7 +18,7 @@ from libc.math cimport M_SQRT1_2, M_SQRT2
 from cnn_ext.engine cimport Index
 from cnn_ext.vectors.bfloat16 cimport store_pairs
 from cnn_ext.vectors.simd cimport (
-    fence, load, magnitude, opaque, real, splat, store, vec, vfma, vmax,
+    fence, fetch, load, magnitude, opaque, real, splat, store, vec, vfma, vmax,
 )
 
 cdef enum:
@@ -128,7 +128,7 @@ cdef inline int tall(int side, bint flat) noexcept nogil:
 cdef inline void transform(const real** rows, Index left, Index dilation, Index width, Index pitch,
                            int size, int patch, bint flat, Index tiles, real* planes,
                            Index tile_step, Index last_tile, Index plane,
-                           bint paired) noexcept nogil:
+                           bint paired, Index ahead) noexcept nogil:
     """One vector of channels, for up to RUN tiles in a row, into a plane for each point.
 
     Tile t covers `size` of the `rows`, from column left + t * (patch - 2) * dilation. Columns
@@ -145,6 +145,8 @@ cdef inline void transform(const real** rows, Index left, Index dilation, Index 
         if 0 <= left + column * dilation < width:
             for i in range(tall(size, flat)):
                 line[i] = load(rows[i] + (left + column * dilation) * pitch)
+                if ahead:
+                    fetch(rows[i] + (left + column * dilation) * pitch + ahead)
             to_points(line, half + height * column, size, height)
         else:
             for i in range(height):
