@@ -19,7 +19,7 @@ from cnn_ext.tile.tile cimport (
 from cnn_ext.vectors.bfloat16 cimport pair_rows
 from cnn_ext.vectors.max2x2 cimport knock_out, largest_of, unless_rectified
 from cnn_ext.vectors.simd cimport (
-    LANES, at, claim, less, load, magnitude, real, splat, store, sums_at, vec, vmax, vselect,
+    LANES, at, claim, fetch, less, load, magnitude, real, splat, store, sums_at, vec, vmax, vselect,
     whole_vectors,
 )
 
@@ -211,6 +211,9 @@ cdef inline void store_tile(const Tile* t, const vec* half, int side, int patch,
         for i in range(tall(side, flat)):
             if i == 0 or i < t.rows:
                 offset = column * t.pitch + i * t.line
+                claim(t.corner + offset + side * t.pitch)
+                if not bare and t.finish.addend:
+                    fetch(t.finish.addend + offset + side * t.pitch)
                 if not bare:
                     y[i] = above(t.noise, y[i]) if patch == 6 else y[i]
                     y[i] = finished(&t.finish, y[i] + t.bias, offset)
