@@ -18,7 +18,7 @@ from libc.math cimport M_SQRT1_2, M_SQRT2
 from cnn_ext.engine cimport Index
 from cnn_ext.vectors.bfloat16 cimport store_pairs
 from cnn_ext.vectors.simd cimport (
-    fence, fetch, load, magnitude, opaque, real, splat, store, vec, vfma, vmax,
+    LANES, claim, fence, fetch, load, magnitude, opaque, real, splat, store, vec, vfma, vmax,
 )
 
 cdef enum:
@@ -162,6 +162,8 @@ cdef inline void transform(const real** rows, Index left, Index dilation, Index 
                     store_pairs(target, points[j])
                 else:
                     store(target, points[j])
+                if ahead:
+                    claim(target + LANES)
                 target = opaque(target + plane)
 
 
