@@ -190,15 +190,17 @@ cdef inline void tile_column(const Product* p, int width, bint in_runs,
     cdef Form tall, low
     tall.height, tall.width = TALLEST if width == 1 else 4 if width > TILE_VECTORS else 6, width
     tall.in_runs, tall.bfloat16 = in_runs, bfloat16
-    low, low.height = tall, 4
+    low, low.height = tall, 8 if width == 1 else 4
     while left > 0:
         ahead = p.wanted.start + fetched if fetched < p.wanted.size else NULL
         # Eight sums hide the latency of an FMA, so a tile of fewer would be no faster.
-        if left < (tall.height if width == 1 or left == 5 else 4):
+        # A low tile is taken if that makes no more tiles.
+        if left < (tall.height if left == 5 else low.height):
             for m in range(tall.height):
                 a_last[m], c_last[m] = a_rows[min(m, left - 1)], c_rows[min(m, left - 1)]
             a_rows, c_rows = a_last, c_last
-        if tall.height != 6 or left > 8 or left == 5 or left == 6:
+        if (left > 8 * ceil_div(left, TALLEST) if width == 1
+                else tall.height != 6 or left > 8 or left == 5 or left == 6):
             tile(p, a_rows, c_rows, ahead, tall)
             m = tall.height
         else:
