@@ -79,6 +79,8 @@ def _is_only_splat(node: Node, users: dict[Node, list[Node | None]]) -> bool:
 
 def _takes_unpadded(node: Node, lanes: int) -> bool:
     """Whether this node alone can work in place on a channels-last array, or on rows."""
+    if node.op == "layer_norm":
+        return len(node.shape) <= 3 and bool(node.shape[node.arguments["axis"]] >= lanes)
     channels = node.inputs[0].shape[:1]
     depthwise = node.op == "conv" and channels == node.shape[:1] == (node.arguments["groups"],)
     activation = node.op in UNARY and node.op != "pow" and len(node.shape) == 1

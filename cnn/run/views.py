@@ -78,7 +78,7 @@ class View:
         if type(self) is View or self.planar:
             return graph
         source = Node("input", shape=x.shape[1:])
-        node = replace(graph.nodes[1], inputs=(source,))
+        node = replace(graph.outputs[0], inputs=(source,))
         node.shape = shape_of(node)
         return _with_ends(graph, source, node)
 
@@ -221,8 +221,9 @@ def _by_channel(graph: Graph, by_planes: bool) -> bool:
 
 def lone_node(graph: Graph) -> Node | None:
     """The graph's operator, if it has only one."""
-    alone = len(graph.inputs) == 1 and len(graph.nodes) == 2 and graph.outputs == graph.nodes[1:]
-    return graph.nodes[1] if alone and len(graph.nodes[1].inputs) == 1 else None
+    nodes = [node for node in graph.nodes if node.op != "weight"]
+    alone = len(graph.inputs) == 1 and len(nodes) == 2 and graph.outputs == nodes[1:]
+    return nodes[1] if alone and nodes[1].inputs == (nodes[0],) else None
 
 
 def _lines_for(graph: Graph, x: Array) -> View | None:
@@ -246,7 +247,7 @@ def view_for(graph: Graph, x: Array) -> View:
     op = node.op if (node := lone_node(graph)) else ""
     if op in UNARY and x.ndim > 2 and x.flags.c_contiguous:
         return Rows()
-    by_planes = x.ndim > 2 and (x.strides[1] >= x.strides[-1] or x.shape[1] < FULL_LANES)
+    by_planes = x.ndim > 2 and (x.strides[1] >= x.strides[-1] or x.shape[1] <= FEW_CHANNELS)
     if op == "group_norm" and by_planes and math.prod(x.shape[2:]) >= FULL_LANES:
         return Planes()
     if x.ndim in (3, 4) and (view := _lines_for(graph, x)):
