@@ -48,6 +48,11 @@ cdef inline Index plane_size(Index reals) noexcept nogil:
     return (ceil_div(reals, 16) | 1) * 16
 
 
+cdef inline bint is_far(Tensor tensor) noexcept nogil:
+    """Whether prefetching repays its instructions."""
+    return tensor.count * tensor.size > 1 << 17
+
+
 cdef inline Image image_of(Tiled op, Tensor tensor) noexcept nogil:
     if op.turned:
         return Image(tensor.width, tensor.height, tensor.pitch, tensor.width * tensor.pitch)

@@ -78,14 +78,14 @@ cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int pa
                                  Planes planes, bint paired) noexcept nogil:
     """The target's tiles or, if `size` is that of a patch, the source's patches from `origin`."""
     cdef const real* rows[6]
-    cdef Place place = place_of(op, tiles.start)
+    cdef Place place = place_of(op, tiles.start), before
     cdef const real* first = at(op.target, job)
     cdef Image image = image_of(op, op.target)
     cdef Index top = 0, left = 0, down = 1, across = 1, remaining = tiles.stop - tiles.start
     cdef Index sample_step = op.target.size, run, start, last, width, height, x, y, v
     cdef const Index* end
     cdef Index vectors = (channels.stop - channels.start) // LANES, ahead
-    cdef Place following
+    cdef bint far = is_far(op.source) if size == patch else is_far(op.target)
     cdef real* target
     cdef int i
     if size == patch:
@@ -107,20 +107,19 @@ cdef inline void transform_tiles(Tiled op, const Index* origin, int size, int pa
             y, rows[i] = top + (op.ys[place.row, 0] + i * op.down.spread) * down, &op.zeros[0]
             if 0 <= y < image.height and i < height:
                 rows[i] = first + place.sample * sample_step + y * image.line + channels.start
-        following = place
-        move_on(op, &following, run)
-        ahead = ((following.sample - place.sample) * sample_step
-                 + (op.ys[following.row, 0] - op.ys[place.row, 0]) * down * image.line
-                 + (op.xs[following.column, 0] - x) * across * image.pitch)
+        before = place
+        move_on(op, &place, run)
+        ahead = ((place.sample - before.sample) * sample_step
+                 + (op.ys[place.row, 0] - op.ys[before.row, 0]) * down * image.line
+                 + (op.xs[place.column, 0] - x) * across * image.pitch)
         for v in range(vectors):
             transform(rows, left + x * across, op.across.spread * across, width, image.pitch, size,
                       patch, flat, run, target + (v * LANES >> paired), planes.tile_step,
                       (last - start) * planes.tile_step, planes.plane, paired,
-                      LANES if v + 1 < vectors else ahead - v * LANES)
+                      far * (LANES if v + 1 < vectors else ahead - v * LANES))
             for i in range(tall(size, flat)):
                 rows[i] += LANES
         remaining -= run
-        move_on(op, &place, run)
 
 
 cdef class WinogradWeights(PackWeights):

@@ -134,6 +134,7 @@ cdef inline void transform(const real** rows, Index left, Index dilation, Index 
     Tile t covers `size` of the `rows`, from column left + t * (patch - 2) * dilation. Columns
     outside `width` are zero. Neighbouring tiles share their common columns' transforms. Channels
     that are `paired` in bfloat16 take half a vector. The last tile goes to offset `last_tile`.
+    Unless `ahead` is 0, the next call reads that much further on, and its lines are prefetched.
     """
     cdef vec half[(4 * RUN + 2) * 6]
     cdef vec line[6]

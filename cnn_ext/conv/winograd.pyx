@@ -6,8 +6,8 @@ from libc.string cimport memset
 from cnn_ext.conv.epilogue cimport Epilogue, beside, finish_at
 from cnn_ext.conv.sweep cimport affordable_sums
 from cnn_ext.conv.tiling cimport (
-    Image, Place, Planes, Slots, Tiled, image_of, kind_of, move_on, needing, place_of, plane_size,
-    slots_of, take,
+    Image, Place, Planes, Slots, Tiled, image_of, is_far, kind_of, move_on, needing, place_of,
+    plane_size, slots_of, take,
 )
 from cnn_ext.conv.transforms cimport restore_column, restore_rows, rounding_noise, tall
 from cnn_ext.engine cimport Index, Job, Span, Tensor, ceil_div, share
@@ -159,6 +159,7 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint f
     cdef vec half[4 * 6]
     cdef real* corner
     cdef Tile t
+    cdef bint far = is_far(op.target) and not pooled
     t.pitch = op.across.spread * op.across.stride * image.pitch
     t.line = op.down.spread * op.down.stride * image.line
     for _ in range(tiles.start, tiles.stop):
@@ -172,6 +173,8 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint f
         t.finish = finish_at(op.epilogue, op.target, corner + columns.start, 0, job)
         for v in range(columns.start // LANES, columns.stop // LANES):
             t.corner = corner + v * LANES
+            if far:
+                prefetch_next(&t, side, flat)
             restore_rows(products + v * LANES, plane, side, patch, flat, half)
             if op.bare:
                 store_tile(&t, half, side, patch, flat, True)
@@ -195,6 +198,17 @@ cdef inline void restore_tiles(WinogradCorrelate op, int side, int patch, bint f
         move_on(op, &place, 1)
 
 
+cdef inline void prefetch_next(const Tile* t, int side, bint flat) noexcept nogil:
+    cdef Index offset = side * t.pitch
+    cdef int _, column
+    for _ in range(tall(side, flat)):
+        for column in range(side):
+            claim(t.corner + offset + column * t.pitch)
+            if t.finish.addend:
+                fetch(t.finish.addend + offset + column * t.pitch)
+        offset += t.line
+
+
 cdef inline vec above(vec noise, vec y) noexcept nogil:
     return vselect(less(magnitude(y), noise), splat(0), y)
 
@@ -211,9 +225,6 @@ cdef inline void store_tile(const Tile* t, const vec* half, int side, int patch,
         for i in range(tall(side, flat)):
             if i == 0 or i < t.rows:
                 offset = column * t.pitch + i * t.line
-                claim(t.corner + offset + side * t.pitch)
-                if not bare and t.finish.addend:
-                    fetch(t.finish.addend + offset + side * t.pitch)
                 if not bare:
                     y[i] = above(t.noise, y[i]) if patch == 6 else y[i]
                     y[i] = finished(&t.finish, y[i] + t.bias, offset)
