@@ -69,14 +69,15 @@ def test_winograd_keeps_its_bound_for_edge_filters_on_a_bright_image(kernel_set)
 
 @pytest.mark.parametrize("kernel", [3, 5])
 @pytest.mark.parametrize("method", ["Winograd 6×6", "Winograd 4×4", "Winograd 4×4, bfloat16"])
-def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient(kernel_set, kernel, method):
+@pytest.mark.parametrize("blank", [7, 13])  # the second starts within a short tile
+def test_a_blank_patch_gives_exactly_zero_and_so_no_gradient(kernel_set, kernel, method, blank):
     conv = cnn.Conv2d(32, 32, kernel, bias=False)
     layer, x, dy = make_case(cnn.Sequential(conv, cnn.ReLU()), (4, 32, 20, 20))
-    x[..., 7:, :] = 0
+    x[..., blank:, :] = 0
     with forcing(method):
-        assert not layer.forward(x)[..., 7:, :].any()
+        assert not layer.forward(x)[..., blank:, :].any()
     dx = layer.backward(dy)
-    assert np.abs(dx[..., 6 + kernel :, :]).max() < 1e-4 * np.abs(dx).max()
+    assert np.abs(dx[..., blank - 1 + kernel :, :]).max() < 1e-4 * np.abs(dx).max()
 
 
 @pytest.mark.usefixtures("winograd")

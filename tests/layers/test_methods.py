@@ -21,6 +21,7 @@ from support.sizes import two
 
 import cnn
 from cnn.core import runtime
+from cnn.lower.conv.geometry import Axis
 from cnn.lower.conv.methods import METHODS, forcing
 
 FEW_EXAMPLES = settings(max_examples=settings().max_examples // 2)
@@ -167,6 +168,32 @@ def test_winograd_along_one_axis(kernel_set, kernel, channels, shape):
     with forcing("Winograd 6×6"), split("shared out", 3):
         assert_all_close(passes(model, x, dy), reference.passes(model, x, dy), 3e-5)
         assert "dweight (Winograd 6×6)" in methods_used(model, x)
+
+
+@pytest.mark.parametrize(
+    ("walk", "tiles", "points"),
+    [
+        (Axis(14, 14, 3, 1, 1, 1).forward(), [(0, 4), (4, 4), (8, 3), (11, 3)], 22),
+        (Axis(14, 14, 3, 1, 1, 1).paired(), [(0, 4), (4, 4), (8, 4), (12, 2)], 23),
+        (Axis(8, 8, 3, 1, 1, 1).forward(), [(0, 4), (4, 4)], 12),
+        (Axis(9, 9, 3, 1, 2, 2).forward(), [(0, 3), (6, 2), (1, 4)], 16),
+    ],
+)
+def test_tiles_share_out_their_spare_room(walk, tiles, points):
+    assert (walk.tiles(4), walk.points(6)) == (tiles, points)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("method", [name for name in METHODS if name.startswith("Winograd")])
+@pytest.mark.parametrize(  # the last is packed on demand
+    "shape", [(5, 16, 14, 13), (9, 34, 3, 6), (3, 16, 8, 21), (2, 144, 7, 5)], ids=str
+)
+def test_winograd_s_short_tiles_do_without_their_last_points(kernel_set, shape, method):
+    skip_if_missing(method)
+    conv = cnn.Conv2d(shape[1], shape[1], 3, padding=1, bias=False)
+    conv, x, dy = in_small_integers(*make_case(conv, shape))
+    with forcing(method), split("shared out", 3):
+        assert_all_close(passes(conv, x, dy), reference.passes(conv, x, dy), 3e-5)
 
 
 @pytest.mark.kernels

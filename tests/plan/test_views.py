@@ -9,6 +9,7 @@ from support.cases import make_case
 from support.checks import assert_all_close, assert_same_bits, channels_last, passes, split
 
 import cnn
+from cnn.run.sessions import start_plan
 from cnn.run.views import Lines, Planes, is_channels_last, view_for
 
 pytestmark = pytest.mark.kernels
@@ -98,12 +99,25 @@ def test_layers_without_windows_need_no_transposes(kernel_set, make, shape, arra
 def test_a_lone_group_norm_works_on_planes(kernel_set, groups, shape, arrange, how):
     norm = cnn.GroupNorm(groups, shape[1]) if groups else cnn.InstanceNorm2d(shape[1])
     layer, x, dy = make_case(norm, shape)
-    assert isinstance(training_view(layer, arrange(x)), Planes)
+    by_planes = arrange is np.asarray or shape[1] <= 4
+    assert isinstance(training_view(layer, arrange(x)), Planes) == by_planes
     with split(*how):
         actual = passes(layer, arrange(x), arrange(dy))
     assert_all_close(actual, reference.passes(layer, x, dy))
     assert is_channels_last(actual["y"]) == (arrange is channels_last)
     assert is_channels_last(actual["dx"]) == (arrange is channels_last)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("how", [("as shipped", 1), ("shared out", 3)], ids=str)
+@pytest.mark.parametrize("arrange", [np.asarray, np.asfortranarray])
+@pytest.mark.parametrize("shape", [(5, 17), (1, 3, 31), (3, 2, 7, 45), (2, 1, 3, 32)], ids=str)
+def test_a_lone_layer_norm_needs_no_padding(kernel_set, shape, arrange, how):
+    layer, x, dy = make_case(cnn.LayerNorm(shape[-1]), shape)
+    with split(*how):
+        actual = passes(layer, arrange(x), arrange(dy))
+    assert_all_close(actual, reference.passes(layer, x, dy))
+    assert not start_plan(layer.graph(shape[1:]), shape[0])[0].padded
 
 
 @pytest.mark.parametrize("arrange", [np.asarray, channels_last])
