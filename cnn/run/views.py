@@ -226,9 +226,14 @@ def lone_node(graph: Graph) -> Node | None:
     return nodes[1] if alone and nodes[1].inputs == (nodes[0],) else None
 
 
+def _by_planes(x: Array) -> bool:
+    """Whether its channels lie apart, or are too few for the lanes."""
+    return x.ndim > 2 and (x.strides[1] >= x.strides[-1] or x.shape[1] <= FEW_CHANNELS)
+
+
 def _lines_for(graph: Graph, x: Array) -> View | None:
     rank, before, after = x.ndim - 1, x.shape[1:], graph.outputs[0].shape
-    by_planes = x.strides[1] >= x.strides[-1] or before[0] <= FEW_CHANNELS
+    by_planes = _by_planes(x)
     if _by_channel(graph, by_planes) and math.prod(before[1:]) >= FULL_LANES:
         return PixelLanes(rank)
     if not _rearranges(graph):
@@ -247,8 +252,7 @@ def view_for(graph: Graph, x: Array) -> View:
     op = node.op if (node := lone_node(graph)) else ""
     if op in UNARY and x.ndim > 2 and x.flags.c_contiguous:
         return Rows()
-    by_planes = x.ndim > 2 and (x.strides[1] >= x.strides[-1] or x.shape[1] <= FEW_CHANNELS)
-    if op == "group_norm" and by_planes and math.prod(x.shape[2:]) >= FULL_LANES:
+    if op == "group_norm" and _by_planes(x) and math.prod(x.shape[2:]) >= FULL_LANES:
         return Planes()
     if x.ndim in (3, 4) and (view := _lines_for(graph, x)):
         return view

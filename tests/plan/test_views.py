@@ -108,7 +108,6 @@ def test_a_lone_group_norm_works_on_planes(kernel_set, groups, shape, arrange, h
     assert is_channels_last(actual["dx"]) == (arrange is channels_last)
 
 
-@pytest.mark.kernels
 @pytest.mark.parametrize("how", [("as shipped", 1), ("shared out", 3)], ids=str)
 @pytest.mark.parametrize("arrange", [np.asarray, np.asfortranarray])
 @pytest.mark.parametrize("shape", [(5, 17), (1, 3, 31), (3, 2, 7, 45), (2, 1, 3, 32)], ids=str)
